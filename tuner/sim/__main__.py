@@ -1,0 +1,3 @@
+from tuner.sim.main import main
+
+main()

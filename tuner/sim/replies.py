@@ -1,0 +1,122 @@
+"""The JSON of vLLM's answers, as a whole or as the chunks of a stream."""
+
+import secrets
+import time
+from collections.abc import Set
+from typing import Any
+
+from tuner.sim import VERSION
+from tuner.sim.calls import Call, StreamOptions
+from tuner.sim.deployment import Deployment
+from tuner.sim.settings import FaultKind
+from tuner.sim.text import answer, token_id
+
+Json = dict[str, Any]
+
+_FINGERPRINT = {"system_fingerprint": f"vllm-{VERSION}"}
+
+
+class Reply:
+    def __init__(self, call: Call, deployment: Deployment, faults: Set[FaultKind]) -> None:
+        self.id = f"{'chatcmpl' if call.chat else 'cmpl'}-{secrets.token_hex(8)}"
+        self._call = call
+        self._deployment = deployment
+        self._words = [answer(sequence.prompt, sequence.length) for sequence in call.sequences]
+        self._sent = [0] * len(call.sequences)
+        options = call.body.stream_options or StreamOptions()
+        self._final_usage = "no_usage" not in faults and (options.include_usage or not call.body.stream)
+        self._running_usage = (
+            self._final_usage and options.continuous_usage_stats and "no_continuous_usage" not in faults
+        )
+        chat_object = "chat.completion.chunk" if call.body.stream else "chat.completion"
+        kind = chat_object if call.chat else "text_completion"
+        self._head = {"id": self.id, "object": kind, "created": int(time.time()), "model": call.model}
+
+    def opening(self) -> list[Json]:
+        """A chat stream names the role of each choice before any text."""
+        if not self._call.chat:
+            return []
+        role = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        prompt = {"prompt_token_ids": self._prompt_ids(0), "prompt_text": None}
+        return [self._chunk({"index": index} | role) | prompt for index in range(len(self._sent))]
+
+    def delta(self, index: int, generated: int) -> Json:
+        choice = self._choice(index, generated)
+        if self._call.chat:
+            choice["delta"] = {"content": choice.pop("text")}
+            if not choice["finish_reason"]:
+                del choice["stop_reason"]
+        is_last = choice["finish_reason"] and not self._final_usage
+        return self._chunk(choice) | (_FINGERPRINT if is_last else {})
+
+    def closing(self) -> list[Json]:
+        return [self._head | {"choices": []} | self._totals()] if self._final_usage else []
+
+    def whole(self) -> Json:
+        choices = [self._choice(index, len(words)) for index, words in enumerate(self._words)]
+        document: Json = self._head | {"choices": choices} | self._totals()
+        if self._call.chat:
+            document["prompt_token_ids"] = self._prompt_ids(0)
+            for choice in choices:
+                choice["message"] = {"role": "assistant", "content": choice.pop("text")}
+        return document
+
+    def _choice(self, index: int, generated: int) -> Json:
+        sequence, start = self._call.sequences[index], self._sent[index]
+        words = self._words[index][start:generated]
+        self._sent[index] = generated
+        choice = {
+            "index": index,
+            "text": "".join(words),
+            "logprobs": None,
+            "finish_reason": sequence.finish_reason if generated == sequence.length else None,
+            "stop_reason": None,
+            "token_ids": [token_id(word) for word in words] if self._call.body.return_token_ids else None,
+        }
+        if not self._call.chat:
+            choice["prompt_token_ids"] = None if start else self._prompt_ids(index)
+        return choice
+
+    def _prompt_ids(self, index: int) -> list[int] | None:
+        return self._call.sequences[index].prompt.token_ids if self._call.body.return_token_ids else None
+
+    def _chunk(self, choice: Json) -> Json:
+        chunk: Json = self._head | {"choices": [choice]}
+        if self._running_usage:
+            index = choice["index"]
+            chunk["usage"] = _usage(len(self._call.sequences[index].prompt.token_ids), self._sent[index])
+            if self._call.chat:
+                chunk["usage"]["completion_tokens_details"] = None
+        return chunk
+
+    def _totals(self) -> Json:
+        totals: Json = dict(_FINGERPRINT)
+        if self._final_usage:
+            totals["usage"] = _usage(sum(len(prompt.token_ids) for prompt in self._call.prompts), sum(self._sent))
+        if acceptance := self._acceptance():
+            totals["metrics"] = {"speculative_decoding": acceptance}
+        return totals
+
+    def _acceptance(self) -> Json | None:
+        level, speculation = self._deployment.flags.per_request_spec_decode_metrics, self._deployment.speculation
+        drafts = self._call.sequences[0].drafts
+        if level == "none" or len(self._call.sequences) > 1 or not speculation or not drafts:
+            return None
+        steps, accepted, drafted = len(drafts.accepted), sum(drafts.accepted), sum(drafts.drafted)
+        summary: Json = {
+            "mean_acceptance_length": 1 + accepted / max(1, steps),
+            "draft_acceptance_rate": accepted / max(1, drafted),
+            "acceptance_histogram": [drafts.accepted.count(count) for count in range(speculation.depth + 1)],
+            "num_spec_steps": steps,
+            "num_accepted_draft_tokens": accepted,
+            "num_draft_tokens": drafted,
+            "num_spec_tokens": speculation.depth,
+        }
+        if level == "detailed":
+            summary |= {"per_step_accepted": drafts.accepted, "per_step_drafted": drafts.drafted}
+        return summary
+
+
+def _usage(prompt_tokens: int, completion_tokens: int) -> Json:
+    total = prompt_tokens + completion_tokens
+    return {"prompt_tokens": prompt_tokens, "total_tokens": total, "completion_tokens": completion_tokens}
