@@ -75,7 +75,8 @@ def read_call(document: object, deployment: Deployment, *, chat: bool) -> Call:
 
 def check_sampling(body: Body, deployment: Deployment) -> None:
     """vLLM checks this in the engine, by which time a stream has already answered 200."""
-    if deployment.speculation and (body.min_p or body.logit_bias):
+    uses_min_p = body.min_p and body.temperature != 0  # A greedy request's is dropped before the check.
+    if deployment.speculation and (uses_min_p or body.logit_bias):
         message = "The min_p and logit_bias sampling parameters are not yet supported with speculative decoding."
         raise ApiError(400, message)
 
