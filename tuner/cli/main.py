@@ -1,0 +1,60 @@
+"""The `spectune` command. Each command imports what it needs when it runs, so that `--help` stays quick."""
+
+import os
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from tuner.cli import leaderboard, replay, results, run
+from tuner.cli.options import Database
+from tuner.errors import SpectuneError
+
+app = typer.Typer(
+    help="Find the best speculative-decoding setting for a vLLM deployment.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(run.demo)
+app.command()(run.run)
+app.command("list")(results.list_studies)
+app.command()(results.status)
+app.command()(results.trials)
+app.command()(results.logs)
+app.command()(results.recommend)
+app.command()(leaderboard.ui)
+app.command()(replay.replay)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"spectune {version('spectune')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    db: Database = None,
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    if db:
+        os.environ["SPECTUNE_DB"] = db
+
+
+def main() -> None:
+    # A process started in the background by a shell inherits an ignored SIGINT.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app(prog_name="spectune")
+    except SpectuneError as error:
+        from tuner.cli.output import say
+
+        say(f"error: {error}")
+        sys.exit(error.exit_status)

@@ -1,0 +1,47 @@
+"""Write to the terminal. Users' text stays text: no markup, and no control characters."""
+
+import json
+import re
+import sys
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_WORDS = ("config", "result", "study", "state", "verdict", "model", "metric", "segment", "load")
+_WIDTH_IN_A_PIPE = 140
+
+
+def plain(text: str) -> str:
+    return _CONTROL.sub("\ufffd", text)
+
+
+def say(message: str) -> None:
+    print(plain(message), file=sys.stderr, flush=True)
+
+
+def print_json(document: Any) -> None:
+    print(json.dumps(document, indent=2, allow_nan=False))
+
+
+def print_table(rows: list[dict[str, str]]) -> None:
+    from tuner.report.figures import MARKS
+
+    if not rows:
+        return
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 1, 0, 0))
+    for title in rows[0]:
+        table.add_column(Text(plain(title)), justify="left" if title in _WORDS else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(plain(cell)) for cell in row.values()))
+    console = Console(width=None if sys.stdout.isatty() else _WIDTH_IN_A_PIPE)
+    with console.capture() as captured:
+        console.print(table)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+    figures = [cell for row in rows for title, cell in row.items() if title not in _WORDS]
+    if any(cell.endswith("*") or cell.startswith("~") for cell in figures):
+        print(MARKS)
+    print()

@@ -1,0 +1,131 @@
+"""The commands that read stored studies."""
+
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tuner.cli.options import NO_ANSWER, AsJson, Database, Name
+from tuner.errors import InputError
+
+if TYPE_CHECKING:
+    from tuner.study.results import Study, Trial
+
+
+class Format(StrEnum):
+    json = "json"
+    shell = "shell"
+
+
+def list_studies(db: Database = None, as_json: AsJson = False) -> None:
+    """List studies, newest first."""
+    from tuner.cli.output import print_json, print_table
+    from tuner.report.documents import study_entry
+    from tuner.report.leaderboard import study_row
+    from tuner.store.reader import Store
+
+    store = Store(db)
+    studies = [store.study(name) for name in store.names()]
+    if as_json:
+        print_json([study_entry(study) for study in studies])
+    elif studies:
+        print_table([study_row(study) for study in studies])
+    else:
+        print("No studies yet. Start one with `spectune run study.yaml` or `spectune demo`.")
+
+
+def status(name: Name, db: Database = None, as_json: AsJson = False) -> None:
+    """Show a study's progress or its result."""
+    from tuner.cli.output import print_json
+    from tuner.cli.views import print_study
+    from tuner.report.documents import study_document
+    from tuner.store.reader import Store
+
+    study = Store(db).study(name)
+    if as_json:
+        print_json(study_document(study))
+    else:
+        print_study(study)
+
+
+def trials(
+    name: Name,
+    trial: Annotated[int | None, typer.Option(metavar="N", help="Show one trial's metrics and segments.")] = None,
+    db: Database = None,
+    as_json: AsJson = False,
+) -> None:
+    """Rank a study's trials, or show one in full."""
+    from tuner.cli.output import print_json
+    from tuner.cli.views import print_leaderboard, print_trial
+    from tuner.report.documents import trial_document
+    from tuner.store.reader import Store
+
+    study = Store(db).study(name)
+    chosen = _chosen(study, trial)
+    if as_json:
+        print_json([trial_document(study, each) for each in chosen])
+    elif trial is None:
+        print_leaderboard(study)
+    else:
+        print_trial(study, chosen[0])
+
+
+def logs(
+    name: Name,
+    trial: Annotated[int | None, typer.Option(metavar="N", help="Only this trial's log.")] = None,
+    db: Database = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print the engine's log of each trial."""
+    from tuner.cli.output import plain, print_json
+    from tuner.report.leaderboard import trial_heading
+    from tuner.store.reader import Store
+
+    store = Store(db)
+    found = [(each, store.log(name, each.number)) for each in _chosen(store.study(name), trial)]
+    if as_json:
+        print_json(
+            [{"number": each.number, "state": each.state, "reason": each.reason, "log": log} for each, log in found]
+        )
+        return
+    for each, log in found:
+        print(plain(f"==> {trial_heading(each)}\n{log.rstrip()}\n"))
+
+
+def recommend(
+    name: Name,
+    form: Annotated[
+        Format, typer.Option("--format", help="The bare config (null for leave_off), or a whole vllm serve command.")
+    ] = Format.json,
+    db: Database = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print the config to deploy."""
+    from tuner.cli.output import print_json, say
+    from tuner.report import exports
+    from tuner.report.caveats import study_caveats
+    from tuner.report.documents import study_document
+    from tuner.report.leaderboard import summary
+    from tuner.store.reader import Store
+
+    study = Store(db).study(name)
+    for caveat in study_caveats(study):
+        say(f"Note: {caveat}")
+    say(summary(study))
+    if as_json:
+        print_json(study_document(study))
+    elif study.answered and form is Format.json:
+        print(exports.as_json(study.recommended))
+    elif study.answered:
+        if study.spec.engine.env:
+            say(f"Measured with these variables set: {', '.join(study.spec.engine.env)}")
+        print(exports.as_shell(study, study.recommended))
+    raise typer.Exit(0 if study.answered else NO_ANSWER)
+
+
+def _chosen(study: "Study", number: int | None) -> list["Trial"]:
+    if number is None:
+        return study.trials
+    if not 0 <= number < len(study.trials):
+        raise InputError(f"--trial: `{study.spec.name}` has no trial {number}; `spectune trials` lists them")
+    return [study.trials[number]]

@@ -1,0 +1,67 @@
+"""`run` and `demo`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tuner.cli.options import NO_ANSWER, AsJson, Database
+
+RayAddress = Annotated[
+    str | None,
+    typer.Option(metavar="ADDRESS", envvar="RAY_ADDRESS", help="A Ray cluster. Default: start one on loopback."),
+]
+
+
+def run(
+    study: Annotated[Path, typer.Argument(metavar="STUDY", help="The study file.")],
+    ray_address: RayAddress = None,
+    db: Database = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run a study, or go on with an interrupted one."""
+    from tuner.plan.prepare import prepare
+
+    plan = prepare(study)
+
+    from tuner.cli.output import print_json, say
+    from tuner.cli.progress import StudyProgress
+    from tuner.cli.views import print_study
+    from tuner.report.documents import study_document
+    from tuner.runner.study import run_study
+    from tuner.store.reader import Store
+
+    progress = StudyProgress()
+    try:
+        # "local" is Ray's own word for a new cluster, which must be started the quiet way.
+        result = run_study(plan, Store(db, create=True), None if ray_address == "local" else ray_address, progress)
+    except KeyboardInterrupt:
+        progress.say(f"Interrupted. Finished trials are kept; to go on: spectune run {shlex.quote(str(study))}")
+        raise typer.Exit(130) from None
+    finally:
+        progress.clear()
+    if as_json:
+        print_json(study_document(result))
+    else:
+        say("")
+        print_study(result)
+    if result.state == "failed":
+        say(f"error: {result.reason}. See: spectune logs {plan.spec.name} --trial {result.trials[-1].number}")
+        raise typer.Exit(1)
+    raise typer.Exit(0 if result.answered else NO_ANSWER)
+
+
+def demo(
+    simulate: Annotated[bool, typer.Option("--simulate", help="Use the simulator: no vLLM and no model.")] = False,
+    db: Database = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run a whole study on the bundled example."""
+    from tuner.cli.output import say
+    from tuner.demo.study import write_demo_study
+    from tuner.store.reader import Store
+
+    path = write_demo_study(simulate=simulate, taken=Store(db, create=True).names(), say=say)
+    say(f"The demo's study file is {path}")
+    run(path, ray_address=None, db=db, as_json=as_json)

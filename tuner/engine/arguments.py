@@ -1,0 +1,68 @@
+"""vLLM's command line and environment: what the user's say, and what spectune adds."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+
+from tuner.study.document import PlacedError
+from tuner.study.schema import Engine
+from tuner.study.secrets import flag_name
+from tuner.study.space import SpeculativeConfig
+
+PER_REQUEST_FLAG = "--per-request-spec-decode-metrics"
+
+_QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+_CHOSEN = "spectune sets the speculative config for each trial; move it to `search_space`"
+_LOOPBACK = "spectune runs each trial on a free loopback port; remove it"
+_RESERVED = {
+    **dict.fromkeys(("--speculative-config", "-sc", "--spec-method", "--spec-model", "--spec-tokens"), _CHOSEN),
+    **dict.fromkeys(("--host", "--port", "--uds"), _LOOPBACK),
+    PER_REQUEST_FLAG: "it stops the baseline from starting, and spectune adds it where it works; remove it",
+}
+_PARALLEL_FLAGS = (
+    ("--tensor-parallel-size", "-tp"),
+    ("--pipeline-parallel-size", "-pp"),
+    ("--data-parallel-size", "-dp"),
+)
+
+
+def check_arguments(engine: Engine) -> None:
+    if engine.command[-1] == "serve":
+        raise PlacedError(("engine", "command"), "spectune adds `serve` and the model itself; remove `serve`")
+    for position, argument in enumerate(engine.args):
+        place, name = ("engine", "args", position), flag_name(argument).partition(".")[0]
+        if name in _RESERVED:
+            raise PlacedError(place, f"`{name}` cannot be used here: {_RESERVED[name]}")
+        if re.match(r"--[\w-]+\s", argument):
+            raise PlacedError(place, "a flag and its value are one item here; separate them with a comma")
+
+
+def flag_value(args: list[str], *names: str) -> str | None:
+    """The value of a flag's last use."""
+    value = None
+    for argument, following in zip(args, [*args[1:], None], strict=False):
+        if flag_name(argument) in names:
+            value = argument.partition("=")[2] if "=" in argument else following
+    return value
+
+
+def gpus_needed(args: list[str]) -> int:
+    sizes = (flag_value(args, *names) or "" for names in _PARALLEL_FLAGS)
+    return math.prod(int(size) for size in sizes if size.isdecimal())
+
+
+def serve_arguments(model: str, args: list[str], config: SpeculativeConfig | None) -> list[str]:
+    """What follows `vllm`, in a trial and in production alike."""
+    return ["serve", model, *args, *(["--speculative-config", json.dumps(config)] if config else [])]
+
+
+def offers_per_request_acceptance(version: str | None) -> bool:
+    found = re.match(r"(\d+)\.(\d+)", version or "")
+    return found is not None and (int(found[1]), int(found[2])) >= (0, 32)
+
+
+def engine_environment(base: Mapping[str, str], engine: Engine) -> dict[str, str]:
+    # Without bytecode every start compiles vLLM again. Bus order makes CUDA's GPU numbers the same as NVML's.
+    inherited = {key: value for key, value in base.items() if key != "PYTHONDONTWRITEBYTECODE"}
+    return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", **inherited, "PYTHONUNBUFFERED": "1", **_QUIET, **engine.env}

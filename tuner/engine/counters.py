@@ -1,0 +1,101 @@
+"""Read vLLM's /metrics, and derive a load's figures from two readings."""
+
+import itertools
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from tuner.study.results import Metrics
+
+_PREFIX = "vllm:"
+_PER_POSITION = "spec_decode_num_accepted_tokens_per_pos_total"
+
+
+@dataclass
+class Reading:
+    totals: dict[str, float] = field(default_factory=dict)
+    """Each series, summed over the server's engines."""
+    accepted_by_position: dict[int, float] = field(default_factory=dict)
+    kv_usage: float | None = None
+    kv_cache_tokens: int | None = None
+
+    @property
+    def open_requests(self) -> float:
+        return self.totals.get("num_requests_running", 0) + self.totals.get("num_requests_waiting", 0)
+
+
+def parse_reading(text: str | None) -> Reading:
+    """Whatever is missing or malformed is left out."""
+    totals: defaultdict[str, float] = defaultdict(float)
+    positions: defaultdict[int, float] = defaultdict(float)
+    reading = Reading()
+    for line in (text or "").splitlines():
+        # Histogram buckets are most of the page, and parsing them would cost the server's machine time.
+        if not line.startswith(_PREFIX) or "_bucket{" in line or "_created{" in line:
+            continue
+        try:
+            sample = next(iter(text_string_to_metric_families(line))).samples[0]
+            name, labels = sample.name.removeprefix(_PREFIX), sample.labels
+            if not math.isfinite(sample.value):
+                continue
+            if name == _PER_POSITION:
+                positions[int(labels["position"])] += sample.value
+        except (ValueError, LookupError):
+            continue
+        totals[name] += sample.value
+        if name in ("kv_cache_usage_perc", "gpu_cache_usage_perc"):
+            reading.kv_usage = max(reading.kv_usage or 0.0, sample.value)
+        elif name == "cache_config_info" and (tokens := _capacity(labels)):
+            reading.kv_cache_tokens = (reading.kv_cache_tokens or 0) + tokens
+    reading.totals, reading.accepted_by_position = dict(totals), dict(positions)
+    return reading
+
+
+def _capacity(labels: dict[str, str]) -> int | None:
+    tokens, blocks, size = (labels.get(key, "") for key in ("kv_cache_size_tokens", "num_gpu_blocks", "block_size"))
+    if tokens.isdecimal():
+        return int(tokens)
+    return int(blocks) * int(size) if blocks.isdecimal() and size.isdecimal() else None
+
+
+def server_metrics(before: Reading, after: Reading) -> Metrics:
+    def delta(name: str) -> float | None:
+        if name not in after.totals or not before.totals:
+            return None
+        change = after.totals[name] - before.totals.get(name, 0.0)
+        # A counter that fell was reset, and says nothing about this load.
+        return change if change >= 0 else None
+
+    def count(name: str) -> int | None:
+        return None if (change := delta(name)) is None else round(change)
+
+    def ratio(top: float | None, bottom: float | None, scale: float = 1) -> float | None:
+        return scale * top / bottom if top is not None and bottom else None
+
+    def mean_ms(histogram: str) -> float | None:
+        return ratio(delta(f"{histogram}_seconds_sum"), delta(f"{histogram}_seconds_count"), 1000)
+
+    drafts, accepted = delta("spec_decode_num_drafts_total"), delta("spec_decode_num_accepted_tokens_total")
+    per_draft = ratio(accepted, drafts)
+    prefill_s, decode_s = delta("request_prefill_time_seconds_sum"), delta("request_decode_time_seconds_sum")
+    positions = None
+    if drafts and after.accepted_by_position:
+        totals = sorted(after.accepted_by_position.items())
+        positions = [(total - before.accepted_by_position.get(position, 0.0)) / drafts for position, total in totals]
+    return {
+        "acceptance_rate": ratio(accepted, delta("spec_decode_num_draft_tokens_total")),
+        "acceptance_length": None if per_draft is None else 1 + per_draft,
+        "acceptance_per_position": positions,
+        # A position is accepted only if all before it were, so neighbours differ by the steps that stopped there.
+        "accepted_length_distribution": positions and [a - b for a, b in itertools.pairwise([1.0, *positions, 0.0])],
+        "step_rejection_rate": 1 - positions[-1] if positions else None,
+        "step_mean_ms": mean_ms("inter_token_latency"),
+        "queue_mean_ms": mean_ms("request_queue_time"),
+        "prefill_share": None if decode_s is None else ratio(prefill_s, (prefill_s or 0.0) + decode_s),
+        "prefix_cache_hit_rate": ratio(delta("prefix_cache_hits_total"), delta("prefix_cache_queries_total")),
+        "preemptions": count("num_preemptions_total"),
+        "kv_cache_tokens": after.kv_cache_tokens or before.kv_cache_tokens,
+        "server_output_tokens": count("generation_tokens_total"),
+    }

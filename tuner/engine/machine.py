@@ -1,0 +1,74 @@
+"""The machine that an engine runs on, and the engine's version there."""
+
+import contextlib
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from tuner.engine.gpus import Gpus
+from tuner.engine.logs import cause_in
+from tuner.errors import SpectuneError
+from tuner.study.schema import Engine
+from tuner.study.secrets import hide_secrets
+
+_VERSION_TIMEOUT_S = 300
+
+
+@dataclass(frozen=True)
+class Machine:
+    environment: dict[str, str]
+    """The engine's whole environment."""
+    folder: str | None
+    """Its working folder."""
+    gpus: Gpus | None
+    """None for an engine on the CPU."""
+
+    def has_program(self, program: str) -> bool:
+        located = str(Path(self.folder or "", program)) if os.sep in program else program
+        return shutil.which(located, path=self.environment.get("PATH")) is not None
+
+    def hardware(self) -> dict[str, Any]:
+        return {
+            "cpu": _processor(),
+            "cores": psutil.cpu_count(),
+            "memory_gib": round(psutil.virtual_memory().total / 2**30),
+            "gpus": self.gpus.describe() if self.gpus else [],
+        }
+
+    def engine_version(self, engine: Engine) -> str | None:
+        """None where the engine runs but does not say."""
+        command = [*engine.command, "--version"]
+        try:
+            done = subprocess.run(
+                command,
+                env=self.environment,
+                cwd=self.folder,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=_VERSION_TIMEOUT_S,
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise SpectuneError(hide_secrets(f"`{shlex.join(command)}` failed: {error}", engine)) from None
+        if done.returncode:
+            cause = cause_in(done.stdout + done.stderr) or f"exit status {done.returncode}"
+            raise SpectuneError(hide_secrets(f"`{shlex.join(command)}` failed: {cause}", engine))
+        # vLLM may log before it prints its version.
+        versions = re.findall(r"^(?:vllm )?v?(\d+\.\d+\S*)\s*$", done.stdout, re.MULTILINE | re.IGNORECASE)
+        return str(versions[-1]) if versions else None
+
+
+def _processor() -> str:
+    with contextlib.suppress(OSError):
+        if found := re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
+            return found[1]
+    return platform.processor() or platform.machine()

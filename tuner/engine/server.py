@@ -1,0 +1,116 @@
+"""One vLLM server: start it, wait for it, watch it, and stop all of it."""
+
+import contextlib
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+import weakref
+from collections.abc import Callable
+
+from tuner.engine.api import Api
+from tuner.engine.arguments import flag_value, serve_arguments
+from tuner.engine.hub import ModelCache
+from tuner.engine.logs import cause_in, read_log
+from tuner.engine.machine import Machine
+from tuner.engine.memory import MemoryPeak
+from tuner.engine.tree import MARKER, ProcessTree
+from tuner.errors import SpectuneError
+from tuner.study.schema import Engine
+from tuner.study.secrets import hide_secrets
+from tuner.study.space import SpeculativeConfig
+
+_POLL_S = 0.2
+# Downloads grow in bursts, so a pause this short is still part of one.
+_DOWNLOAD_PAUSE_S = 10
+_STOP_GRACE_S = 4
+
+
+class EngineFailure(SpectuneError):
+    """The engine did not start, or stopped serving. The message is the cause, in one line."""
+
+
+class Server:
+    """Starts on construction. Call `stop` whatever happens; if the owner dies first, a watchdog does."""
+
+    def __init__(
+        self, machine: Machine, engine: Engine, model: str, config: SpeculativeConfig | None, extra_args: list[str]
+    ) -> None:
+        self._engine = engine
+        self._models = [model, *([config["model"]] if config and "model" in config else [])]
+        self.cache = ModelCache(machine.environment, engine.args)
+        port, marker = _free_port(), uuid.uuid4().hex
+        api_key = flag_value(engine.args, "--api-key") or machine.environment.get("VLLM_API_KEY")
+        self.api = Api(f"http://127.0.0.1:{port}", api_key)
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the server)
+        weakref.finalize(self, self._log.close)
+        arguments = serve_arguments(model, engine.args, config)
+        self._process = subprocess.Popen(
+            [*engine.command, *arguments, *extra_args, "--host", "127.0.0.1", "--port", str(port)],
+            env=machine.environment | {MARKER: marker},
+            cwd=machine.folder,
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        self._watchdog = subprocess.Popen(
+            [sys.executable, "-P", "-m", "tuner.engine.watchdog", str(self._process.pid), marker],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        self._tree = ProcessTree(self._process.pid, marker)
+        self.memory = MemoryPeak(self._tree, machine.gpus)
+
+    def wait_until_healthy(self, on_phase: Callable[[str], None]) -> None:
+        """`on_phase` is called a few times a second, and may raise to stop the wait."""
+        waited_s, checked, grew = 0.0, time.monotonic(), float("-inf")
+        partial_bytes = self.cache.partial_bytes(self._models)
+        while self.api.get("/health", timeout_s=1) is None:
+            self.check("at start")
+            now, previous_bytes, partial_bytes = time.monotonic(), partial_bytes, self.cache.partial_bytes(self._models)
+            if partial_bytes != previous_bytes:
+                grew = now
+            downloading = partial_bytes > 0 and now - grew < _DOWNLOAD_PAUSE_S
+            waited_s += 0 if downloading else now - checked
+            checked = now
+            if waited_s > self._engine.start_timeout_s:
+                raise EngineFailure(f"not healthy after {self._engine.start_timeout_s:g} s (`engine.start_timeout_s`)")
+            on_phase("downloading" if downloading else "starting")
+            time.sleep(_POLL_S)
+
+    def check(self, when: str) -> None:
+        """Sample memory, and raise if the engine has exited: with any status, since a crash can end in 0."""
+        self.memory.sample()
+        if (status := self._process.poll()) is not None:
+            ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+            cause = cause_in(self.log())
+            raise EngineFailure(f"{cause} (the engine {ending} {when})" if cause else f"the engine {ending} {when}")
+
+    def check_serving(self, when: str) -> None:
+        """After requests failed: a server whose core has crashed lingers for some seconds before it exits."""
+        if self.api.get("/health") is None:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(2)
+            self.check(when)
+            raise EngineFailure(f"{cause_in(self.log()) or 'no cause in the log'} (the engine stopped serving {when})")
+
+    def log(self) -> str:
+        """Safe to call from another thread, and after `stop`."""
+        return hide_secrets(read_log(self._log.fileno()), self._engine)
+
+    def stop(self) -> None:
+        self._tree.end(_STOP_GRACE_S)
+        self._process.wait()
+        if self._watchdog.returncode is None:
+            self._watchdog.communicate(b"stopped")
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])

@@ -1,0 +1,154 @@
+"""Follow one streamed answer: when its tokens came, how many, and how it ended. Its text is not kept."""
+
+from array import array
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Raw, Struct
+
+from tuner.replay.events import EventSplitter
+
+_EMPTY = frozenset((b"", b'""', b"null", b"[]"))
+
+
+# Text fields stay raw: they are only tested for being empty, and need not be valid UTF-8 for that.
+class _Delta(Struct, gc=False):
+    content: Raw = Raw()
+    reasoning: Raw = Raw()
+    reasoning_content: Raw = Raw()
+    tool_calls: Raw = Raw()
+
+
+class _Choice(Struct, gc=False):
+    index: int | None = 0
+    delta: _Delta | None = None
+    text: Raw = Raw()
+    finish_reason: str | None = None
+
+    def has_output(self) -> bool:
+        delta = self.delta
+        if delta is None:
+            return bytes(self.text) not in _EMPTY
+        return bytes(delta.content) not in _EMPTY or any(
+            bytes(field) not in _EMPTY for field in (delta.reasoning, delta.reasoning_content, delta.tool_calls)
+        )
+
+
+class _Usage(Struct, gc=False):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+
+
+class _Chunk(Struct, gc=False):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: Any = None
+    metrics: Any = None
+
+
+_decode = msgspec.json.Decoder(_Chunk).decode
+
+
+class _Sequence:
+    """One of an answer's `n` choices. vLLM counts the tokens of each apart."""
+
+    __slots__ = ("finished", "last_s", "tokens")
+
+    def __init__(self) -> None:
+        self.finished = False
+        self.last_s: float | None = None
+        self.tokens = 0
+
+
+class Answer:
+    def __init__(self) -> None:
+        self.first_token_s: float | None = None
+        self.last_token_s: float | None = None
+        self.prompt_tokens: int | None = None
+        self.acceptance: dict[str, Any] = {}
+        self.error: Any = None
+        self._events = EventSplitter()
+        self._sequences: dict[int | None, _Sequence] = {}
+        self._gaps = array("f")
+        self._counted_in_chunks = True
+        self._total: int | None = None
+
+    def feed(self, piece: bytes, now: float) -> None:
+        for data in self._events.feed(piece):
+            try:
+                chunk = _decode(data)
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+                if data.strip() not in (b"[DONE]", b""):
+                    self.error = self.error or "the server sent an event that is not a completion chunk"
+                continue
+            tokens = None
+            if usage := chunk.usage:
+                tokens = usage.completion_tokens
+                self.prompt_tokens = usage.prompt_tokens
+            if chunk.choices:
+                for choice in chunk.choices:
+                    self._advance(choice, tokens, now)
+            elif tokens is not None:
+                self._total = tokens
+            if chunk.error:
+                self.error = self.error or chunk.error
+            if isinstance(chunk.metrics, dict) and isinstance(found := chunk.metrics.get("speculative_decoding"), dict):
+                self.acceptance = found
+
+    def close(self, now: float) -> None:
+        # The last event may lack its blank line.
+        self.feed(b"\n\n", now)
+        if not (self._sequences and all(sequence.finished for sequence in self._sequences.values())):
+            self.error = self.error or "the stream ended without a finish reason"
+
+    def _advance(self, choice: _Choice, total: int | None, now: float) -> None:
+        sequence = self._sequences.get(choice.index)
+        if sequence is None:
+            sequence = self._sequences[choice.index] = _Sequence()
+        if choice.finish_reason:
+            sequence.finished = True
+            if choice.finish_reason in ("error", "abort"):
+                self.error = self.error or f"the server ended the request with `{choice.finish_reason}`"
+        if total is not None and self._counted_in_chunks:
+            new = total - sequence.tokens
+            if new <= 0:
+                if sequence.last_s is not None or not choice.has_output():
+                    return
+                # Text before any counted token: this server's running count says nothing.
+                self._counted_in_chunks, new = False, 1
+        else:
+            self._total = total or self._total
+            if not choice.has_output():
+                return
+            self._counted_in_chunks, new = False, 1
+        sequence.tokens += new
+        if sequence.last_s is not None:
+            self._gaps.append(now - sequence.last_s)
+            self._gaps.append(new)
+        elif self.first_token_s is None:
+            self.first_token_s = now
+        sequence.last_s = self.last_token_s = now
+
+    @property
+    def counted(self) -> Literal["chunks", "total", "none"]:
+        if self._counted_in_chunks and self.first_token_s is not None:
+            return "chunks"
+        return "none" if self._total is None else "total"
+
+    @property
+    def output_tokens(self) -> int:
+        """The server's count; without one, the number of chunks."""
+        return sum(sequence.tokens for sequence in self._sequences.values()) if self._total is None else self._total
+
+    @property
+    def tpot_s(self) -> float | None:
+        later_tokens = self.output_tokens - len(self._sequences)
+        return sum(self._gaps[::2]) / later_tokens if later_tokens > 0 and self._gaps else None
+
+    @property
+    def gaps(self) -> bytes:
+        if self.counted == "total" and (chunks := len(self._gaps) // 2):
+            # Only the total is known, so each later chunk gets an equal share of it.
+            share = max(1.0, (self.output_tokens - len(self._sequences)) / chunks)
+            self._gaps[1::2] = array("f", [share]) * chunks
+        return self._gaps.tobytes()

@@ -1,0 +1,110 @@
+"""Send one recorded request and time its answer."""
+
+import asyncio
+import hashlib
+import time
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from tuner.replay.answer import Answer
+from tuner.replay.protocol import Job
+from tuner.replay.refusal import classify, error_in
+from tuner.study.timing import Timing
+from tuner.workload.request import Send
+from tuner.workload.spool import read_span
+
+_STREAM_OPTIONS = {"include_usage": True, "continuous_usage_stats": True}
+# vLLM drops an idle connection after 5 s, and a request that races with that would fail.
+_KEEP_ALIVE_S = 2
+
+
+def open_session(api_key: str | None) -> aiohttp.ClientSession:
+    headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
+    if api_key:
+        headers["Authorization"] = f"Bearer {api_key}"
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
+        timeout=aiohttp.ClientTimeout(),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        headers=headers,
+    )
+
+
+class Client:
+    def __init__(self, session: aiohttp.ClientSession, job: Job, origin: float) -> None:
+        self._session = session
+        self._job = job
+        self._origin = origin
+
+    def now(self) -> float:
+        return time.monotonic() - self._origin
+
+    async def send(self, send: Send, due_s: float) -> Timing:
+        plan = self._job.plan
+        body = self._body(send)
+        payload = msgspec.json.encode(body)
+        sent_s = self.now()
+        start_s = sent_s if plan.concurrency else due_s
+        timing = Timing(send.position, send.request.line, "timeout", due_s, sent_s, start_s, end_s=sent_s)
+        limits = [limit for limit in (plan.deadline_s, plan.timeout_s and start_s + plan.timeout_s) if limit]
+        if limits and min(limits) <= sent_s:
+            timing.sent_s, timing.error = None, "not sent before the deadline"
+            return timing
+        answer = Answer()
+        try:
+            async with asyncio.timeout(min(limits) - sent_s if limits else None):
+                status = await self._stream(send, payload, answer)
+        except (aiohttp.ClientError, OSError) as error:
+            # A connection's own time-out carries an errno; ours does not.
+            if type(error) is TimeoutError and error.errno is None:
+                timing.error = "not finished in time"
+            else:
+                timing.outcome, timing.error = classify(f"{type(error).__name__}: {error}", None, body)
+        else:
+            if answer.error is None:
+                _complete(timing, answer)
+            else:
+                timing.outcome, timing.error = classify(answer.error, status, body)
+        timing.end_s = self.now()
+        if timing.outcome == "completed" and timing.first_token_s is None:
+            timing.first_token_s = timing.last_token_s = timing.end_s
+        return timing
+
+    async def _stream(self, send: Send, payload: bytes, answer: Answer) -> int | None:
+        """Feed the response to `answer`, and return its status unless that is 200."""
+        url = f"{self._job.target.url}/v1/{'chat/completions' if send.request.chat else 'completions'}"
+        async with self._session.post(url, data=payload, allow_redirects=False) as response:
+            if response.status != 200:
+                answer.error = error_in(await response.read()) or "no message"
+                return response.status
+            read, feed, clock, origin = response.content.readany, answer.feed, time.monotonic, self._origin
+            while piece := await read():
+                feed(piece, clock() - origin)
+        answer.close(self.now())
+        return None
+
+    def _body(self, send: Send) -> dict[str, Any]:
+        body: dict[str, Any] = msgspec.json.decode(read_span(self._job.bodies, send.request.body))
+        target = self._job.target
+        # A recorded salt keeps tenants apart, so it stays a part of ours.
+        salt = f"{self._job.salt}:{send.lap}:{body.get('cache_salt') or ''}"
+        return body | {
+            "model": body["model"] if body.get("model") in target.models else target.models[0],
+            "stream": True,
+            "stream_options": _STREAM_OPTIONS,
+            "cache_salt": hashlib.sha256(salt.encode()).hexdigest()[:32],
+        }
+
+
+def _complete(timing: Timing, answer: Answer) -> None:
+    timing.outcome = "completed"
+    timing.first_token_s, timing.last_token_s = answer.first_token_s, answer.last_token_s
+    timing.prompt_tokens, timing.output_tokens = answer.prompt_tokens, answer.output_tokens
+    timing.tpot_s, timing.gaps, timing.counted = answer.tpot_s, answer.gaps, answer.counted
+    counts: list[Any] = [
+        answer.acceptance.get(key) for key in ("num_spec_steps", "num_draft_tokens", "num_accepted_draft_tokens")
+    ]
+    if all(type(count) is int for count in counts):
+        timing.drafts, timing.draft_tokens, timing.accepted_tokens = counts

@@ -1,0 +1,47 @@
+"""Gather the senders' reports of one load, in bounded memory."""
+
+from dataclasses import dataclass, field
+
+from tuner.replay.protocol import Report
+from tuner.study.latency import within_limits
+from tuner.study.timing import Timing
+
+# A million chunks, at eight bytes each.
+_MAX_GAP_BYTES = 8_000_000
+
+
+@dataclass
+class Replayed:
+    limits: dict[str, float]
+    """The latency limits that a request must meet to count as goodput."""
+    timings: list[Timing] = field(default_factory=list)
+    processes: int = 1
+    full_s: float = 0.0
+    idle_s: float | None = None
+    stride: int = 1
+    """Per-chunk figures come from one request in this many."""
+    over_limit: set[int] = field(default_factory=set)
+    _gap_bytes: int = 0
+
+    def add(self, report: Report) -> None:
+        self.full_s = max(self.full_s, report.full_s or 0.0)
+        if report.idle_s is not None:
+            self.idle_s = report.idle_s if self.idle_s is None else min(self.idle_s, report.idle_s)
+        self.timings += report.timings
+        self.over_limit.update(each.position for each in report.timings if not within_limits(each, self.limits))
+        # The requests of a closed loop's drain keep their chunks, which say how much of each came before it.
+        if self.idle_s is None:
+            self._gap_bytes += self._thin(report.timings)
+            while self._gap_bytes > _MAX_GAP_BYTES:
+                self.stride *= 2
+                self._gap_bytes = self._thin(self.timings)
+
+    def sampled(self, timing: Timing) -> bool:
+        # Scrambled, because a trace may alternate between kinds of request.
+        return (timing.position + 1) * 0x9E3779B1 % 2**32 < 2**32 // self.stride
+
+    def _thin(self, timings: list[Timing]) -> int:
+        for timing in timings:
+            if not self.sampled(timing):
+                timing.gaps = b""
+        return sum(len(timing.gaps) for timing in timings)

@@ -1,0 +1,40 @@
+"""What a replay and its sender processes say to each other: MessagePack, each message after its length."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from tuner.study.timing import Timing
+from tuner.workload.request import LoadPlan
+
+HEADER_BYTES = 8
+
+
+class Target(Struct, frozen=True):
+    url: str
+    models: list[str]
+    """The served names, the base model first."""
+    api_key: str | None = None
+
+
+class Job(Struct, frozen=True):
+    target: Target
+    plan: LoadPlan
+    bodies: int
+    """The descriptor of the spool that holds the requests' bodies."""
+    salt: str
+
+
+class Report(Struct):
+    timings: list[Timing] = []
+    full_s: float | None = None
+    """When the last stream of a closed loop started."""
+    idle_s: float | None = None
+    """When the first stream of a closed loop found nothing more to send."""
+    last: bool = False
+
+
+def framed(message: Any) -> bytes:
+    payload = msgspec.msgpack.encode(message)
+    return len(payload).to_bytes(HEADER_BYTES) + payload

@@ -1,0 +1,38 @@
+"""Built-in requests that trigger a server's one-time compilations before anything is measured."""
+
+from typing import Any
+
+import msgspec
+
+from tuner.workload.request import LoadPlan, Request, Send
+from tuner.workload.spool import Spool
+
+# It repeats itself, so that lookup proposers draft too.
+_PROMPT = "Copy this list and continue it.\n" + "".join(f"Shelf {n} holds {n + 2} boxes.\n" for n in range(1, 5))
+_MAX_STREAMS = 4
+_DEADLINE_S = 300.0
+
+
+def warm_up_plans(plans: list[LoadPlan], bodies: Spool) -> list[LoadPlan]:
+    """One request alone for each route and kind of sampling that the loads use, then a few at once."""
+    kinds = {(send.request.chat, send.request.temperature == 0): send.request for plan in plans for send in plan.sends}
+    examples = list(kinds.values())
+    streams = min(_MAX_STREAMS, max(plan.concurrency or _MAX_STREAMS for plan in plans))
+    rounds = [(1, examples)] + [(streams, examples * streams)] * (streams > 1)
+    return [
+        LoadPlan(
+            [Send(position, _request(like, f"{size}.{position}", bodies)) for position, like in enumerate(likes)],
+            concurrency=size,
+            deadline_s=_DEADLINE_S,
+        )
+        for size, likes in rounds
+    ]
+
+
+def _request(like: Request, number: str, bodies: Spool) -> Request:
+    prompt = f"Warm-up {number}. {_PROMPT}"
+    body: dict[str, Any] = {"messages": [{"role": "user", "content": prompt}]} if like.chat else {"prompt": prompt}
+    body["max_tokens"] = 12
+    if like.temperature is not None:
+        body["temperature"] = like.temperature
+    return Request(line=0, body=bodies.append(msgspec.json.encode(body)), chat=like.chat)

@@ -1,0 +1,52 @@
+"""What a reader must know before trusting a figure."""
+
+from tuner.study.results import Metrics, Study, Trial, baseline_of
+from tuner.study.wording import config_label, counted
+
+
+def load_caveats(metrics: Metrics) -> list[str]:
+    caveats = []
+    if metrics["throttled"]:
+        caveats.append("the client throttled this load, so its figures are not the server's")
+    if metrics["saturated"]:
+        caveats.append("the server is saturated, so latencies grow with the length of the load")
+    if metrics["steady"] is False:
+        caveats.append("there are too few requests for this concurrency, so rates include ramp-up and drain")
+    if metrics["left_out"]:
+        caveats.append(f"{counted(metrics['left_out'], 'request')} too long for the baseline, left out of every config")
+    if metrics["failed"]:
+        commonest = next(iter(metrics["errors"]))
+        caveats.append(f"{metrics['failed']:,} of {counted(metrics['requests'], 'request')} failed ({commonest})")
+    if metrics["approximate"]:
+        caveats.append("the server does not count tokens in each chunk, so per-token figures are approximate")
+    if metrics["kv_cache_tokens"] is None:
+        caveats.append("the server's /metrics are missing or partial, so some figures were not measured")
+    return caveats
+
+
+def study_caveats(study: Study) -> list[str]:
+    """For the trials that the verdict rests on."""
+    caveats = []
+    if study.simulated:
+        caveats.append("Simulated: these figures come from the simulator and say nothing about a real server.")
+    if (baseline := baseline_of(study.trials)) is None:
+        return caveats
+    if study.setup["engine_version"] is None:
+        caveats.append("The engine did not report its version.")
+    caveats += _trial_caveats(study, baseline, known=[])
+    if (featured := study.featured) and featured is not baseline:
+        prefix = config_label(featured.speculative_config)
+        caveats += [f"{prefix}: {each}" for each in _trial_caveats(study, featured, known=caveats)]
+    return caveats
+
+
+def _trial_caveats(study: Study, trial: Trial, known: list[str]) -> list[str]:
+    spec = study.spec
+    uses = [(spec.objective.metric, spec.objective_load), *((check.metric, check.load) for check in trial.checks)]
+    caveats = [f"At {name}, {each}." for name, load in trial.loads.items() for each in load_caveats(load.metrics)]
+    caveats += [
+        f"{metric} at {name} rests on too few samples for that percentile."
+        for metric, name in dict.fromkeys(uses)
+        if name in trial.loads and metric in trial.loads[name].metrics["few_samples"]
+    ]
+    return [each for each in [*trial.warnings, *caveats] if each not in known]

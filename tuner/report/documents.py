@@ -1,0 +1,75 @@
+"""The JSON that commands print. Keys may be added, but never renamed or removed."""
+
+from typing import Any
+
+import msgspec
+
+from tuner.report.caveats import load_caveats, study_caveats
+from tuner.report.leaderboard import summary
+from tuner.study.results import LoadResult, Study, Trial
+from tuner.study.wording import counted
+
+
+def study_document(study: Study) -> dict[str, Any]:
+    return {
+        **study_entry(study),
+        "summary": summary(study),
+        "reason": study.reason,
+        "warnings": study_caveats(study),
+        "notes": study.notes,
+        "objective": {**study.spec.objective.model_dump(), "load": study.spec.objective_load},
+        "loads": [load.model_dump(exclude_none=True) for load in study.spec.loads],
+        "setup": study.setup,
+        "progress": msgspec.to_builtins(study.progress),
+        "trials": [trial_document(study, trial) for trial in study.trials],
+    }
+
+
+def study_entry(study: Study) -> dict[str, Any]:
+    # The gain of an infeasible config is not on offer.
+    gain = study.featured.gain if study.featured and study.featured.feasible else None
+    return {
+        "study": study.spec.name,
+        "state": study.state,
+        "verdict": study.verdict and study.verdict.name,
+        "speculative_config": study.recommended,
+        "gain": msgspec.to_builtins(gain),
+        "starts": len(study.trials),
+        "simulated": study.simulated,
+        "model": study.spec.model,
+        "created_at": study.created_at.isoformat(timespec="seconds"),
+    }
+
+
+def trial_document(study: Study, trial: Trial) -> dict[str, Any]:
+    return {
+        "number": trial.number,
+        "role": trial.role,
+        "speculative_config": trial.speculative_config,
+        "state": trial.state,
+        "feasible": trial.feasible,
+        "reason": trial.reason,
+        "gain": msgspec.to_builtins(trial.gain),
+        "constraints": [
+            {key: getattr(check, key) for key in ("metric", "load", "kind", "limit", "value", "met")}
+            for check in trial.checks
+        ],
+        "simulated": study.simulated,
+        "warnings": trial.warnings,
+        "duration_s": trial.duration_s,
+        "server": trial.server,
+        "loads": {name: load.metrics for name, load in trial.loads.items()},
+        "segments": {name: load.segments for name, load in trial.loads.items()},
+    }
+
+
+def replay_document(load: LoadResult, trace_requests: int, simulated: bool) -> dict[str, Any]:
+    warnings = load_caveats(load.metrics)
+    if load.metrics["requests"] > trace_requests:
+        warnings.append(
+            f"the trace has {counted(trace_requests, 'request')} and was repeated; the repeats share no prefix cache, "
+            "but a suffix proposer remembers their answers"
+        )
+    if simulated:
+        warnings.insert(0, "these figures are simulated")
+    return {**load.metrics, "simulated": simulated, "warnings": warnings, "segments": load.segments}

@@ -1,0 +1,81 @@
+"""Metrics as tables of text, with the doubtful ones marked."""
+
+from tuner.search.gain import oriented_ratio
+from tuner.study.metrics import CONSTRAINT_METRICS
+from tuner.study.results import LoadResult, Metrics, Study, Trial, baseline_of
+from tuner.study.wording import number_text
+
+Table = list[dict[str, str]]
+
+MARKS = "* too few samples for this percentile   ~ approximate"
+_DETAILS = (*CONSTRAINT_METRICS, "acceptance_per_position", "accepted_length_distribution", "step_mean_ms")
+_SEGMENT_METRICS = ("ttft_p50_ms", "tpot_p50_ms", "e2e_p50_ms", "acceptance_length")
+
+
+def figure(metrics: Metrics, name: str) -> str:
+    value = metrics.get(name)
+    if isinstance(value, list):
+        return " ".join(f"{each:.2f}" for each in value)
+    approximate = "~" if value is not None and name in metrics["approximate"] else ""
+    return f"{approximate}{number_text(value)}{'*' if name in metrics['few_samples'] else ''}"
+
+
+def trial_figure(trial: Trial, load: str, name: str) -> str:
+    return figure(trial.loads[load].metrics, name) if load in trial.loads else "-"
+
+
+def metrics_table(columns: dict[str, Metrics]) -> Table:
+    """A row for each metric that any column has."""
+    return [
+        {"metric": name, **{title: figure(metrics, name) for title, metrics in columns.items()}}
+        for name in _DETAILS
+        if any(metrics.get(name) is not None for metrics in columns.values())
+    ]
+
+
+def trial_metrics_table(study: Study, trial: Trial) -> Table:
+    baseline, columns = _other_baseline(study, trial), {}
+    for name, load in trial.loads.items():
+        columns[f"at {name}"] = load.metrics
+        if baseline:
+            columns[f"baseline at {name}"] = baseline.loads[name].metrics
+    return metrics_table(columns)
+
+
+def segments_table(load: LoadResult) -> Table:
+    return [
+        {"segment": f"{kind} {name}", "requests": number_text(metrics["requests"])}
+        | {metric: figure(metrics, metric) for metric in _SEGMENT_METRICS}
+        for kind, name, metrics in _segments(load)
+    ]
+
+
+def trial_segments_table(study: Study, trial: Trial) -> Table:
+    """The objective's metric in each segment, against the same requests under the baseline."""
+    baseline, metric, rows = _other_baseline(study, trial), study.spec.objective.metric, []
+    for load_name, load in trial.loads.items():
+        for kind, name, metrics in _segments(load):
+            row = {"load": load_name, "segment": f"{kind} {name}", "requests": number_text(metrics["requests"])}
+            row[metric] = figure(metrics, metric)
+            if baseline:
+                theirs = baseline.loads[load_name].segments.get(kind, {}).get(name)
+                ratio = oriented_ratio(metric, metrics[metric], theirs[metric]) if theirs else None
+                row["baseline"] = figure(theirs, metric) if theirs else "-"
+                row["gain"] = "-" if ratio is None else f"{ratio:.2f}x"
+                row["acceptance_length"] = figure(metrics, "acceptance_length")
+            rows.append(row)
+    return rows
+
+
+def _segments(load: LoadResult) -> list[tuple[str, str, Metrics]]:
+    # A kind with one segment that holds every request repeats the load's own figures.
+    return [
+        (kind, name, metrics)
+        for kind, named in load.segments.items()
+        for name, metrics in named.items()
+        if metrics["requests"] < load.metrics["requests"]
+    ]
+
+
+def _other_baseline(study: Study, trial: Trial) -> Trial | None:
+    return None if trial.role == "baseline" else baseline_of(study.trials)

@@ -1,0 +1,74 @@
+"""Connect to a Ray cluster, or start a private one that talks to nothing but loopback."""
+
+import contextlib
+import logging
+import os
+import secrets
+import signal
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tuner.errors import SpectuneError
+
+_ALWAYS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
+# Despite its name this works everywhere. Without it Ray finds its address by a connection to a public DNS server,
+# and then listens on that address.
+_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+# Ray's sockets lie some 70 characters below its folder, and a socket's path holds 107.
+_MAX_TEMP_PATH = 12
+
+
+def embedded_environment(folder: Path) -> dict[str, str]:
+    """The variables for a Ray head that contacts nothing. They must be set before `ray` is imported."""
+    # A head asks the cloud providers' metadata services where it runs, unless this file is in its HOME.
+    (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+    private = {"HOME": str(folder), "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    return {**_ALWAYS, **_LOOPBACK, **private, "RAY_worker_niceness": "0"}
+
+
+@contextlib.contextmanager
+def connected(address: str | None) -> Iterator[None]:
+    """Import `ray` only inside this block: it reads its settings on import."""
+    with contextlib.ExitStack() as stack:
+        if address:
+            host = address.rpartition("://")[2].rpartition(":")[0]
+            variables = _ALWAYS | (_LOOPBACK if host in ("localhost", "[::1]") or host.startswith("127.") else {})
+            options: dict[str, Any] = {}
+        else:
+            parent = None if len(tempfile.gettempdir()) <= _MAX_TEMP_PATH else "/tmp"
+            folder = stack.enter_context(
+                tempfile.TemporaryDirectory("", "spectune-", parent, ignore_cleanup_errors=True)
+            )
+            variables = embedded_environment(Path(folder))
+            options = {"_temp_dir": folder, "include_dashboard": False, "num_cpus": 1, "object_store_memory": 2**28}
+        stack.enter_context(_environment(variables))
+        import ray
+
+        stack.callback(ray.shutdown)
+        on_terminate = signal.getsignal(signal.SIGTERM)
+        try:
+            with contextlib.redirect_stdout(sys.stderr):
+                ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **options)
+        except Exception as error:
+            what = f"cannot connect to Ray at {address}" if address else "Ray did not start"
+            raise SpectuneError(f"{what}: {str(error).strip().splitlines()[0]}") from None
+        # Ray replaces the handler with one that exits at once.
+        signal.signal(signal.SIGTERM, on_terminate)
+        yield
+
+
+@contextlib.contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value

@@ -1,0 +1,37 @@
+"""Measure one load on a running server. `spectune replay` and every trial go through here."""
+
+from collections.abc import Callable
+
+from tuner.engine.api import Api
+from tuner.engine.scraper import Scraper
+from tuner.replay.protocol import Target
+from tuner.replay.run import replay
+from tuner.replay.segments import lengths_of
+from tuner.replay.summary import summarize
+from tuner.study.results import LoadResult
+from tuner.workload.request import LoadPlan
+from tuner.workload.spool import Spool
+
+
+def measure_load(
+    target: Target,
+    plan: LoadPlan,
+    bodies: Spool,
+    *,
+    salt: str,
+    processes: int,
+    limits: dict[str, float],
+    on_progress: Callable[[int], None],
+    baseline: LoadResult | None = None,
+    leave_out_too_long: bool = False,
+) -> LoadResult:
+    with Scraper(Api(target.url, target.api_key)) as scraper:
+        replayed = replay(target, plan, bodies, salt=salt, processes=processes, limits=limits, on_progress=on_progress)
+    timings = [timing for timing in replayed.timings if not (leave_out_too_long and timing.outcome == "too_long")]
+    result = summarize(plan, replayed, timings, lengths_of(baseline.timings) if baseline else {})
+    # The server's counters win where both have a figure: they also cover requests without one of their own.
+    result.metrics |= {
+        name: value for name, value in scraper.metrics.items() if value is not None or name not in result.metrics
+    }
+    result.metrics["left_out"] = baseline.metrics["left_out"] if baseline else len(replayed.timings) - len(timings)
+    return result

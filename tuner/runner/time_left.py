@@ -1,0 +1,22 @@
+"""Estimate how long a study has to go."""
+
+import time
+
+from tuner.runner.trial import Phase
+
+
+class TimeLeft:
+    """From the trials so far; during the first, from the pace of its requests."""
+
+    def __init__(self, typical_s: float | None, more_trials: int, loads_s: float) -> None:
+        self._typical_s, self._more_trials, self._loads_s = typical_s, more_trials, loads_s
+        self._started = time.monotonic()
+        self._ready_s = 0.0
+
+    def left_s(self, phase: Phase) -> float | None:
+        elapsed_s, whole_s = time.monotonic() - self._started, self._typical_s
+        if phase.total is None and not phase.share:
+            self._ready_s = elapsed_s
+        if whole_s is None and phase.share:
+            whole_s = self._ready_s + min((elapsed_s - self._ready_s) / phase.share, self._loads_s)
+        return None if whole_s is None else max(0.0, whole_s - elapsed_s) + whole_s * self._more_trials

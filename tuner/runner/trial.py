@@ -1,0 +1,206 @@
+"""One trial: start the engine, warm it up, measure every load, and stop it."""
+
+import threading
+import time
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from tuner.engine.arguments import PER_REQUEST_FLAG, flag_value, offers_per_request_acceptance
+from tuner.engine.logs import cause_in
+from tuner.engine.machine import Machine
+from tuner.engine.scraper import wait_until_idle
+from tuner.engine.server import EngineFailure, Server
+from tuner.errors import SpectuneError
+from tuner.replay.protocol import Target
+from tuner.replay.run import most_processes, processes_for, replay
+from tuner.replay.warm_up import warm_up_plans
+from tuner.runner.measure import measure_load
+from tuner.search.eligibility import disqualification
+from tuner.study.results import LoadResult, Trial
+from tuner.study.schema import StudySpec
+from tuner.study.secrets import hide_secrets
+from tuner.study.wording import counted
+from tuner.workload.request import LoadPlan
+from tuner.workload.slices import repeated_requests
+from tuner.workload.spool import Spool
+
+_START_ATTEMPTS = 3
+_LOAD_ATTEMPTS = 3
+_IDLE_WAIT_S = 30
+
+
+@dataclass(frozen=True)
+class Job:
+    """What all trials of a study share."""
+
+    spec: StudySpec
+    loads: dict[str, LoadPlan]
+    bodies: Spool
+    machine: Machine
+    engine_version: str | None
+
+
+@dataclass(frozen=True)
+class Phase:
+    name: str
+    done: int = 0
+    total: int | None = None
+    share: float = 0.0
+    """Of all the trial's measured requests, how many are done."""
+
+
+class _Cancelled(Exception):
+    pass
+
+
+class _Disqualified(Exception):
+    pass
+
+
+class TrialRun:
+    """`run` does the work. Other threads may read `phase` and `log`, and stop it by setting `cancelled`."""
+
+    def __init__(self, job: Job, trial: Trial, baseline: Trial | None, cancelled: threading.Event) -> None:
+        self.phase = Phase("starting")
+        self._job, self._trial, self._baseline, self._cancelled = job, trial, baseline, cancelled
+        self._plans = {name: _as_baseline_sent(plan, baseline, name) for name, plan in job.loads.items()}
+        self._remembers_answers = (trial.speculative_config or {}).get("method") == "suffix"
+        self._server: Server | None = None
+
+    def run(self) -> Trial:
+        trial, started = self._trial, time.monotonic()
+        try:
+            server = self._start()
+            trial.server["start_s"] = time.monotonic() - started
+            target = self._identify(server)
+            self._warm_up(server, target)
+            for name in self._plans:
+                self._measure(server, target, name)
+            trial.state = "complete"
+        except _Cancelled:
+            trial.state, trial.loads = "interrupted", {}
+        except _Disqualified as error:
+            trial.state, trial.feasible, trial.reason = "disqualified", False, str(error)
+        except (SpectuneError, OSError) as error:
+            trial.state, trial.feasible, trial.reason = "failed", False, str(error)
+        finally:
+            self.phase = Phase("stopping", share=1.0)
+            if self._server:
+                self._server.stop()
+        trial.reason = trial.reason and hide_secrets(trial.reason, self._job.spec.engine).rstrip(".")
+        trial.duration_s = time.monotonic() - started
+        return trial
+
+    def log(self) -> str:
+        return self._server.log() if self._server else ""
+
+    def _enter(self, phase: Phase) -> None:
+        if self._cancelled.is_set():
+            raise _Cancelled
+        self.phase = phase
+
+    def _start(self) -> Server:
+        spec, config = self._job.spec, self._trial.speculative_config
+        per_request = config and offers_per_request_acceptance(self._job.engine_version)
+        extra_args = [PER_REQUEST_FLAG, "summary"] if per_request else []
+        attempts_left = _START_ATTEMPTS
+        while True:
+            self._server = server = Server(self._job.machine, spec.engine, spec.model, config, extra_args)
+            try:
+                server.wait_until_healthy(lambda name: self._enter(Phase(name)))
+                return server
+            except EngineFailure as failure:
+                # Neither a port that was taken nor a flag that spectune added is the config's fault.
+                attempts_left -= 1
+                flag_refused = bool(extra_args) and PER_REQUEST_FLAG in str(failure)
+                if not attempts_left or not (flag_refused or "address already in use" in str(failure).lower()):
+                    raise
+                extra_args = [] if flag_refused else extra_args
+            server.stop()
+
+    def _identify(self, server: Server) -> Target:
+        spec, trial, config = self._job.spec, self._trial, self._trial.speculative_config or {}
+        served = server.api.served()
+        revision = server.cache.revision(spec.model, flag_value(spec.engine.args, "--revision"))
+        trial.server |= {"max_model_len": served.max_model_len, "model_revision": revision}
+        if "model" in config:
+            trial.server["draft_revision"] = server.cache.revision(config["model"], config.get("revision"))
+        if self._baseline:
+            context, baseline_revision = (self._baseline.server[key] for key in ("max_model_len", "model_revision"))
+            if context and served.max_model_len and served.max_model_len < context:
+                raise _Disqualified(f"it lowers max_model_len from {context:,} to {served.max_model_len:,}")
+            if revision and baseline_revision and revision != baseline_revision:
+                raise EngineFailure(f"the model is now revision {revision}; the baseline's was {baseline_revision}")
+        return Target(server.api.url, served.models, server.api.api_key)
+
+    def _warm_up(self, server: Server, target: Target) -> None:
+        def on_progress(_done: int) -> None:
+            self._enter(Phase("warming up"))
+            server.check("during warm-up")
+
+        for plan in warm_up_plans(list(self._plans.values()), self._job.bodies):
+            on_progress(0)
+            done = replay(
+                target, plan, self._job.bodies, salt="warm-up", processes=1, limits={}, on_progress=on_progress
+            )
+            if all(timing.outcome in ("error", "timeout") for timing in done.timings):
+                server.check_serving("during warm-up")
+                # One unlucky request is no reason to give up a start, but a stalled engine is.
+                if done.timings[0].outcome == "timeout":
+                    raise EngineFailure(f"{cause_in(server.log()) or 'the engine stalled'} (warm-up did not finish)")
+
+    def _measure(self, server: Server, target: Target, name: str) -> None:
+        spec, trial, plan = self._job.spec, self._trial, self._plans[name]
+        baseline = self._baseline.loads[name] if self._baseline else None
+        earlier = sum(len(self._plans[each].sends) for each in trial.loads)
+        everything = sum(len(each.sends) for each in self._plans.values())
+
+        def on_progress(done: int) -> None:
+            self._enter(Phase(f"load {name}", done, len(plan.sends), (earlier + done) / everything))
+            server.check(f"during the load {name}")
+
+        processes = baseline.metrics["client_processes"] if baseline else processes_for(plan)
+        for attempt in range(_LOAD_ATTEMPTS):
+            on_progress(0)
+            load = measure_load(
+                target,
+                plan,
+                self._job.bodies,
+                salt=f"{spec.seed}:{name}:{attempt}",
+                processes=processes,
+                limits=spec.latency_limits(name),
+                on_progress=on_progress,
+                baseline=baseline,
+                leave_out_too_long=baseline is None,
+            )
+            if load.metrics["failed"]:
+                server.check_serving(f"during the load {name}")
+                wait_until_idle(server.api, _IDLE_WAIT_S if load.metrics["completed"] else 0)
+            # A throttled load is cheaper to repeat than a start is to lose, unless the proposer would recall it.
+            if not load.metrics["throttled"] or self._remembers_answers:
+                break
+            processes = max(processes, min(processes * 2, most_processes()))
+        load.metrics |= {"memory_peak_gib": server.memory.gib, "proposer_overhead_estimate_ms": None}
+        trial.loads[name] = load
+        self._accept(name, load, baseline)
+
+    def _accept(self, name: str, load: LoadResult, baseline: LoadResult | None) -> None:
+        if reason := disqualification(name, load, baseline):
+            raise _Disqualified(reason)
+        if not load.metrics["completed"]:
+            raise EngineFailure(f"no request completed at the load {name}: {load.timings[0].error}")
+        last = len(self._trial.loads) == len(self._plans)
+        if last and self._remembers_answers and (repeats := repeated_requests(self._plans)):
+            self._trial.warnings.append(
+                f"suffix remembers answers and got {counted(repeats, 'request')} a second time, so its figures "
+                "after the first load are too good. Use a longer trace."
+            )
+
+
+def _as_baseline_sent(plan: LoadPlan, baseline: Trial | None, name: str) -> LoadPlan:
+    """A candidate gets exactly the requests that the baseline got through, whatever its own speed."""
+    if baseline is None:
+        return plan
+    kept = {timing.position for timing in baseline.loads[name].timings if timing.outcome != "too_long"}
+    return replace(plan, sends=[send for send in plan.sends if send.position in kept], send_for_s=None)

@@ -1,0 +1,87 @@
+"""Open a database and bring it to the current schema."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+
+from tuner.errors import InputError, SpectuneError
+from tuner.home import home
+from tuner.store.tables import VERSION_TABLE
+
+# The newest revision. Naming it here spares every command the import of Alembic.
+REVISION = "0001"
+SQLITE_OPTIONS: dict[str, Any] = {"connect_args": {"timeout": 60}}
+
+_MIGRATIONS = Path(__file__).parent / "migrations"
+
+
+def database_url(given: str | None) -> sa.URL:
+    """`given` is a SQLAlchemy URL or the path of a SQLite file."""
+    if not given or "://" not in given:
+        path = Path(os.path.expanduser(given)).absolute() if given else home() / "spectune.db"
+        return sa.URL.create("sqlite", database=str(path))
+    try:
+        url = sa.make_url(given)
+    except (sa.exc.ArgumentError, ValueError):
+        raise InputError("--db: not a database URL; write it like sqlite:///studies.db") from None
+    if url.get_backend_name() == "sqlite" and url.database in (None, "", ":memory:"):
+        raise InputError("--db: an in-memory database would lose the study; name a file")
+    return url
+
+
+def open_database(url: sa.URL, *, create: bool) -> sa.Engine:
+    """Without `create`, a SQLite file that does not exist reads as empty and is not made."""
+    try:
+        engine = _sqlite(url, create) if url.get_backend_name() == "sqlite" else sa.create_engine(url)
+        with engine.connect() as connection:
+            if _revision(connection) != REVISION:
+                _migrate(connection)
+    except (ImportError, sa.exc.ArgumentError) as error:
+        raise InputError(f"--db: no driver for `{url.drivername}` ({error}); install it, or check the URL") from None
+    except (sa.exc.DBAPIError, OSError) as error:
+        cause = str(getattr(error, "orig", error)).splitlines()[0]
+        raise SpectuneError(f"cannot open the database {url}: {cause}; check --db and SPECTUNE_HOME") from None
+    return engine
+
+
+def _sqlite(url: sa.URL, create: bool) -> sa.Engine:
+    path = Path(url.database or "")
+    if not path.exists():
+        if not create:
+            return sa.create_engine("sqlite://")
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        path.touch(mode=0o600)
+    engine = sa.create_engine(url, **SQLITE_OPTIONS)
+
+    @sa.event.listens_for(engine, "connect")
+    def configure(connection: Any, _record: object) -> None:
+        # With WAL, a reader such as the leaderboard cannot block a running study.
+        connection.execute("PRAGMA journal_mode=WAL")
+        connection.execute("PRAGMA foreign_keys=ON")
+
+    return engine
+
+
+def _revision(connection: sa.Connection) -> str | None:
+    if not sa.inspect(connection).has_table(VERSION_TABLE):
+        return None
+    return connection.scalar(sa.select(sa.column("version_num", sa.String)).select_from(sa.table(VERSION_TABLE)))
+
+
+def _migrate(connection: sa.Connection) -> None:
+    from alembic import command
+    from alembic.config import Config
+    from alembic.script import ScriptDirectory
+
+    config = Config(attributes={"connection": connection})
+    config.set_main_option("script_location", str(_MIGRATIONS).replace("%", "%%"))
+    known = {script.revision for script in ScriptDirectory.from_config(config).walk_revisions()}
+    if (found := _revision(connection)) and found not in known:
+        raise SpectuneError(f"the database {connection.engine.url} was written by a newer spectune; upgrade this one")
+    if connection.dialect.name == "sqlite":
+        # The driver starts no transaction for DDL. This makes the upgrade whole or nothing, and one at a time.
+        connection.exec_driver_sql("BEGIN IMMEDIATE")
+    command.upgrade(config, "head")
+    connection.commit()

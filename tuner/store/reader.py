@@ -1,0 +1,87 @@
+"""Read studies back."""
+
+from datetime import UTC
+from typing import Any
+
+import msgspec
+import sqlalchemy as sa
+
+from tuner.errors import InputError, suggest
+from tuner.store import tables
+from tuner.store.database import database_url, open_database
+from tuner.store.lease import live_holder
+from tuner.study.results import LoadResult, Progress, Study, Trial, Verdict
+from tuner.study.schema import StudySpec
+from tuner.study.timing import Timing
+
+
+class Store:
+    def __init__(self, database: str | None, *, create: bool = False) -> None:
+        self.url = database_url(database)
+        self.engine = open_database(self.url, create=create)
+
+    def names(self) -> list[str]:
+        """Newest first."""
+        with self.engine.connect() as connection:
+            return list(connection.scalars(sa.select(tables.studies.c.name).order_by(tables.studies.c.id.desc())))
+
+    def study(self, name: str) -> Study:
+        if found := self.find(name):
+            return found
+        names = self.names()
+        fix = suggest(name, names) if names else "it has none yet; start one with `spectune run` or `spectune demo`"
+        raise InputError(f"no study named `{name}` in {self.url}; {fix}")
+
+    def find(self, name: str) -> Study | None:
+        """The study with its trials and their metrics, but not their timings or logs."""
+        with self.engine.connect() as connection:
+            row = connection.execute(sa.select(tables.studies).where(tables.studies.c.name == name)).one_or_none()
+            if row is None:
+                return None
+            study = Study(
+                spec=StudySpec.model_validate(row.spec),
+                setup=row.setup,
+                state=row.state,
+                created_at=row.created_at.replace(tzinfo=row.created_at.tzinfo or UTC),
+                trials=_trials(connection, row.id),
+                verdict=msgspec.convert(row.verdict, Verdict | None),
+                reason=row.reason,
+                notes=row.notes,
+                holder=live_holder(row.holder, row.heartbeat),
+            )
+        if study.holder:
+            study.progress = msgspec.convert(row.progress, Progress | None)
+        elif study.state == "running":
+            # Its process was killed before it could say so.
+            study.state = "interrupted"
+            for trial in study.trials:
+                trial.state = "interrupted" if trial.state == "running" else trial.state
+        return study
+
+    def timings(self, name: str, number: int, load: str) -> list[Timing]:
+        columns = [tables.requests.c[field] for field in Timing.__struct_fields__]
+        query = (
+            sa.select(*columns)
+            .select_from(tables.requests.join(tables.loads).join(tables.trials).join(tables.studies))
+            .where(tables.studies.c.name == name, tables.trials.c.number == number, tables.loads.c.name == load)
+            .order_by(tables.requests.c.position)
+        )
+        with self.engine.connect() as connection:
+            return [Timing(*row) for row in connection.execute(query)]
+
+    def log(self, name: str, number: int) -> str:
+        query = sa.select(tables.trials.c.log).join(tables.studies)
+        with self.engine.connect() as connection:
+            return connection.scalar(query.where(tables.studies.c.name == name, tables.trials.c.number == number)) or ""
+
+
+def _trials(connection: sa.Connection, study_id: int) -> list[Trial]:
+    of_study = tables.trials.c.study_id == study_id
+    columns = [column for column in tables.trials.c if column.name != "log"]
+    rows: Any = connection.execute(sa.select(*columns).where(of_study).order_by(tables.trials.c.number)).mappings()
+    trials = {row["id"]: msgspec.convert({str(key): row[key] for key in row}, Trial) for row in rows}
+    query = sa.select(tables.loads).join(tables.trials).where(of_study).order_by(tables.loads.c.id)
+    for load in connection.execute(query):
+        if load.trial_id in trials:
+            trials[load.trial_id].loads[load.name] = LoadResult(load.metrics, load.segments)
+    return list(trials.values())

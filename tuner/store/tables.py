@@ -1,0 +1,107 @@
+"""The tables. A change here needs a revision in migrations/versions."""
+
+from sqlalchemy import (
+    JSON,
+    Boolean,
+    Column,
+    DateTime,
+    Double,
+    ForeignKey,
+    Integer,
+    LargeBinary,
+    MetaData,
+    String,
+    Table,
+    Text,
+    UniqueConstraint,
+)
+
+# Optuna keeps its own `studies` and `trials` in the same database.
+PREFIX = "spectune_"
+VERSION_TABLE = "spectune_version"
+
+metadata = MetaData(
+    naming_convention={
+        "pk": "pk_%(table_name)s",
+        "fk": "fk_%(table_name)s_%(column_0_name)s",
+        "uq": "uq_%(table_name)s_%(column_0_N_name)s",
+    }
+)
+
+studies = Table(
+    "spectune_studies",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("name", String(100), nullable=False, unique=True),
+    Column("spec", JSON, nullable=False),
+    Column("setup", JSON, nullable=False),
+    Column("notes", JSON, nullable=False),
+    Column("state", String(16), nullable=False),
+    Column("reason", Text),
+    Column("verdict", JSON),
+    Column("progress", JSON),
+    Column("holder", Text),
+    Column("heartbeat", Double),
+    Column("created_at", DateTime(timezone=True), nullable=False),
+)
+
+trials = Table(
+    "spectune_trials",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("study_id", ForeignKey("spectune_studies.id", ondelete="CASCADE"), nullable=False),
+    Column("number", Integer, nullable=False),
+    Column("role", String(16), nullable=False),
+    Column("speculative_config", JSON),
+    Column("state", String(16), nullable=False),
+    Column("reason", Text),
+    Column("feasible", Boolean),
+    Column("gain", JSON),
+    Column("checks", JSON, nullable=False),
+    Column("server", JSON, nullable=False),
+    Column("warnings", JSON, nullable=False),
+    Column("duration_s", Double, nullable=False),
+    Column("started_at", DateTime(timezone=True), nullable=False),
+    Column("log", Text, nullable=False),
+    UniqueConstraint("study_id", "number"),
+)
+
+loads = Table(
+    "spectune_loads",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("trial_id", ForeignKey("spectune_trials.id", ondelete="CASCADE"), nullable=False),
+    Column("name", Text, nullable=False),
+    Column("metrics", JSON, nullable=False),
+    Column("segments", JSON, nullable=False),
+    UniqueConstraint("trial_id", "name"),
+)
+
+requests = Table(
+    "spectune_requests",
+    metadata,
+    Column("load_id", ForeignKey("spectune_loads.id", ondelete="CASCADE"), primary_key=True),
+    Column("position", Integer, primary_key=True),
+    Column("line", Integer, nullable=False),
+    Column("outcome", String(16), nullable=False),
+    Column("due_s", Double, nullable=False),
+    Column("sent_s", Double),
+    Column("start_s", Double, nullable=False),
+    Column("end_s", Double, nullable=False),
+    Column("first_token_s", Double),
+    Column("last_token_s", Double),
+    Column("prompt_tokens", Integer),
+    Column("output_tokens", Integer, nullable=False),
+    Column("tpot_s", Double),
+    Column("gaps", LargeBinary, nullable=False),
+    Column("counted", String(16), nullable=False),
+    Column("drafts", Integer),
+    Column("draft_tokens", Integer),
+    Column("accepted_tokens", Integer),
+    Column("error", Text),
+)
+
+
+def is_ours(name: str | None, kind: str, _parents: object) -> bool:
+    """Alembic's `include_name`: without it, autogenerate would drop Optuna's tables."""
+    return kind != "table" or (name or "").startswith(PREFIX)

@@ -1,0 +1,79 @@
+"""A YAML file that remembers the line of each value, so that errors can name it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tuner.errors import InputError
+from tuner.study.textfile import read_lines
+
+Place = tuple[str | int, ...]
+
+_MAX_DEPTH = 32
+_MAX_VALUES = 100_000
+_TAG = "tag:yaml.org,2002:"
+
+
+class PlacedError(ValueError):
+    """A mistake at a known place of a document, found by code that does not know the file."""
+
+    def __init__(self, place: Place, message: str) -> None:
+        super().__init__(message)
+        self.place = place
+
+
+@dataclass(frozen=True)
+class Document:
+    path: Path
+    data: Any
+    lines: dict[Place, int]
+
+    def error(self, place: Place, message: str) -> InputError:
+        nearest = next(place[:end] for end in range(len(place), -1, -1) if place[:end] in self.lines)
+        keys = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in place).lstrip(".")
+        return InputError(f"{self.path}, line {self.lines[nearest]}: {f'{keys}: ' if keys else ''}{message}")
+
+
+def read_document(path: Path, is_text: Callable[[Place], bool]) -> Document:
+    """Read `path`. A scalar at a place where `is_text` holds stays as typed: `0.90` and `no` are not converted."""
+    lines: dict[Place, int] = {(): 1}
+    try:
+        loader = yaml.SafeLoader("".join(read_lines(path)))
+        root = loader.get_single_node()
+        if root is None:
+            raise InputError(f"{path}: the file is empty; docs/study-file.md has an example")
+        _index(root, (), Document(path, None, lines), is_text)
+        return Document(path, loader.construct_document(root), lines)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        context = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
+        fix = "check the indentation (spaces, no tabs), brackets and quotes"
+        raise InputError(f"{path}, line {line}: not valid YAML: {error.problem}{context}; {fix}") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise InputError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None
+
+
+def _index(node: yaml.Node, place: Place, document: Document, is_text: Callable[[Place], bool]) -> None:
+    if len(place) > _MAX_DEPTH or len(document.lines) > _MAX_VALUES:
+        raise document.error(place[:1], "too deeply nested or too large; look for an alias that refers to itself")
+    document.lines.setdefault(place, node.start_mark.line + 1)
+    if isinstance(node, yaml.SequenceNode):
+        for position, item in enumerate(node.value):
+            _index(item, (*place, position), document, is_text)
+    elif isinstance(node, yaml.MappingNode):
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise document.error(place, "a key must be a plain word; look for doubled braces")
+            if key.tag != f"{_TAG}merge":
+                key.tag = f"{_TAG}str"
+            child = (*place, key.value)
+            first = document.lines.get(child)
+            document.lines[child] = key.start_mark.line + 1
+            if first is not None:
+                raise document.error(child, f"the key is already set on line {first}; keep one")
+            _index(value, child, document, is_text)
+    elif node.tag == f"{_TAG}timestamp" or (is_text(place) and node.tag != f"{_TAG}null"):
+        node.tag = f"{_TAG}str"

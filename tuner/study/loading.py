@@ -1,0 +1,116 @@
+"""Read a study file into a StudySpec, or say in one message what is wrong with it."""
+
+import os
+import typing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from tuner.bundled import bundled
+from tuner.errors import InputError, suggest
+from tuner.study.document import Document, Place, read_document
+from tuner.study.schema import StudySpec
+
+_EXPECTED = {
+    "list_type": "must be a list, written as `[a, b]` or as lines that start with `- `",
+    "dict_type": "must be a mapping, written as `{key: value}`",
+    "model_type": "must be a mapping, written as `{key: value}`",
+    "string_type": "must be text; put it in quotes",
+    "string_too_short": "is empty; give a value or remove the key",
+    "too_short": "is empty; add an entry",
+}
+
+
+@dataclass(frozen=True)
+class StudyFile:
+    spec: StudySpec
+    document: Document
+    space_document: Document | None
+
+    @property
+    def folder(self) -> Path:
+        return self.document.path.absolute().parent
+
+    def error(self, place: Place, message: str) -> InputError:
+        return _error(self.document, self.space_document, place, message)
+
+
+def read_study(path: Path) -> StudyFile:
+    document = read_document(path, _is_text)
+    if not isinstance(document.data, dict):
+        raise document.error((), "a study is a mapping with `name`, `model`, `trace` and `search_space`")
+    # A section whose lines are all commented out reads as null.
+    data = {key: value for key, value in document.data.items() if value is not None or key not in _keys(())}
+    space = None
+    if isinstance(data.get("search_space"), str):
+        space = _read_space(data["search_space"], document)
+        data["search_space"] = space.data
+    try:
+        spec = StudySpec.model_validate(data)
+    except ValidationError as error:
+        raise _error(document, space, *_explain(error)) from None
+    return StudyFile(_with_absolute_paths(spec, path.absolute().parent), document, space)
+
+
+def _is_text(place: Place) -> bool:
+    in_engine = place[:2] in (("engine", "args"), ("engine", "command"), ("engine", "env")) and len(place) == 3
+    return in_engine or place[-1:] in (("name",), ("load",), ("model",), ("path",), ("accelerator",))
+
+
+def _read_space(name: str, study: Document) -> Document:
+    named = {path.stem: path for path in sorted(bundled("search_spaces").glob("*.yaml"))}
+    path = study.path.parent / os.path.expanduser(name)
+    if not os.path.isfile(path):
+        if name not in named:
+            message = f"`{name}` is neither a file beside the study nor a named space; {suggest(name, named)}"
+            raise study.error(("search_space",), message)
+        path = named[name]
+    return read_document(path, _is_text)
+
+
+def _error(study: Document, space: Document | None, place: Place, message: str) -> InputError:
+    if space and place[:1] == ("search_space",):
+        return space.error(place[1:], message)
+    return study.error(place, message)
+
+
+def _explain(error: ValidationError) -> tuple[Place, str]:
+    # A misspelt key also shows as a missing one, and the misspelling is the cause.
+    first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+    place, kind = first["loc"], first["type"]
+    if kind == "extra_forbidden":
+        return place, f"unknown key `{place[-1]}`; {suggest(str(place[-1]), _keys(place[:-1]))}"
+    if kind == "missing":
+        return place[:-1], f"`{place[-1]}` is missing; add it"
+    if kind == "value_error":
+        return place, str(first["ctx"]["error"])
+    if kind in _EXPECTED:
+        return place, _EXPECTED[kind]
+    expected = first["msg"].replace("Input should be", "must be").split(", unable to")[0]
+    return place, f"{expected}, not `{first['input']}`"
+
+
+def _keys(place: Place) -> list[str]:
+    section: Any = StudySpec
+    for key in place:
+        section = typing.get_args(section)[0] if isinstance(key, int) else section.model_fields[key].annotation
+    return list(section.model_fields) if issubclass(section, BaseModel) else []
+
+
+def _with_absolute_paths(spec: StudySpec, folder: Path) -> StudySpec:
+    """Resolve paths against the study's folder, so that an emitted config works from anywhere."""
+
+    def absolute(path: str) -> str:
+        return os.path.normpath(folder / os.path.expanduser(path))
+
+    def model(value: Any) -> Any:
+        if isinstance(value, list):
+            return [model(each) for each in value]
+        is_folder = isinstance(value, str) and value and os.path.isdir(absolute(value))
+        return absolute(value) if is_folder else value
+
+    space = [entry | {"model": model(entry["model"])} if "model" in entry else entry for entry in spec.search_space]
+    trace = spec.trace.model_copy(update={"path": absolute(spec.trace.path)})
+    return spec.model_copy(update={"model": model(spec.model), "search_space": space, "trace": trace})

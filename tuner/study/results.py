@@ -1,0 +1,119 @@
+"""What a study measures and concludes. None of it holds prompt or answer text."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from tuner.study.schema import StudySpec
+from tuner.study.space import SpeculativeConfig
+from tuner.study.timing import Timing
+
+Metrics = dict[str, Any]
+Segments = dict[str, dict[str, Metrics]]
+Role = Literal["baseline", "search", "confirmation"]
+TrialState = Literal["running", "complete", "pruned", "failed", "interrupted", "disqualified"]
+StudyState = Literal["queued", "running", "interrupted", "finished", "cancelled", "failed"]
+VerdictName = Literal["enable", "leave_off", "infeasible", "inconclusive"]
+
+
+class LoadResult(Struct):
+    metrics: Metrics
+    segments: Segments
+    timings: list[Timing] = []
+
+
+class Gain(Struct, frozen=True):
+    """Above 1 is better than the baseline. There is no interval when too few requests pair up."""
+
+    metric: str
+    load: str
+    ratio: float
+    low: float | None
+    high: float | None
+
+
+class Check(Struct, frozen=True):
+    """One limit of one constraint at one load."""
+
+    metric: str
+    load: str
+    kind: str
+    limit: float
+    value: float | None
+    """The metric, or for a limit against the baseline its ratio to the baseline's."""
+    met: bool | None
+    """None when the metric was not measured."""
+    violation: float
+    """How far past the limit, as a share of it: at most 0 when met."""
+    text: str
+
+
+class Trial(Struct):
+    number: int
+    role: Role
+    speculative_config: SpeculativeConfig | None
+    state: TrialState = "running"
+    reason: str | None = None
+    feasible: bool | None = None
+    gain: Gain | None = None
+    checks: list[Check] = []
+    loads: dict[str, LoadResult] = {}
+    server: dict[str, Any] = {}
+    warnings: list[str] = []
+    duration_s: float = 0.0
+
+
+class Verdict(Struct, frozen=True):
+    name: VerdictName
+    trial: int | None
+    """The winner; failing that, the candidate that came nearest."""
+    summary: str
+
+
+class Progress(Struct, frozen=True):
+    trial: int
+    trials: int
+    """How many the study will have had if it runs to its budget."""
+    config: str
+    phase: str
+    done: int = 0
+    total: int | None = None
+    seconds_left: float | None = None
+
+
+class Study(Struct):
+    spec: StudySpec
+    setup: dict[str, Any]
+    """What makes the comparison fair: model and revision, engine, hardware, trace hash, seed."""
+    state: StudyState
+    created_at: datetime
+    trials: list[Trial] = []
+    verdict: Verdict | None = None
+    reason: str | None = None
+    notes: list[str] = []
+    holder: str | None = None
+    """The process that is running it."""
+    progress: Progress | None = None
+
+    @property
+    def featured(self) -> Trial | None:
+        """The trial that the verdict names."""
+        return self.trials[self.verdict.trial] if self.verdict and self.verdict.trial is not None else None
+
+    @property
+    def recommended(self) -> SpeculativeConfig | None:
+        enabled = self.verdict and self.verdict.name == "enable"
+        return self.featured.speculative_config if enabled and self.featured else None
+
+    @property
+    def answered(self) -> bool:
+        return self.verdict is not None and self.verdict.name in ("enable", "leave_off")
+
+    @property
+    def simulated(self) -> bool:
+        return "simulated" in (self.setup.get("engine_version") or "")
+
+
+def baseline_of(trials: list[Trial]) -> Trial | None:
+    return next((each for each in reversed(trials) if each.role == "baseline" and each.state == "complete"), None)

@@ -1,0 +1,158 @@
+"""The study file's schema. docs/study-file.md describes each key."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+from tuner.errors import suggest
+from tuner.study.metrics import CONSTRAINT_METRICS, LATENCY_METRICS, OBJECTIVE_METRICS, SPECULATION_METRICS
+
+DEFAULT_DURATION_S = 120.0
+MIN_DRAIN_S = 60.0
+
+
+def _not_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("must be a number, not true or false")
+    return value
+
+
+Number = Annotated[float, BeforeValidator(_not_boolean)]
+Whole = Annotated[int, BeforeValidator(_not_boolean)]
+Positive = Annotated[Number, Field(gt=0)]
+Count = Annotated[Whole, Field(ge=1)]
+Text = Annotated[str, Field(min_length=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Engine(Section):
+    command: Annotated[list[Text], Field(min_length=1)] = ["vllm"]
+    args: list[str] = []
+    env: dict[str, str] = {}
+    gpus: Annotated[Whole, Field(ge=0)] | None = None
+    accelerator: Text | None = None
+    start_timeout_s: Positive = 900
+
+
+class TraceSource(Section):
+    path: Text
+    replicas: Count = 1
+
+    @model_validator(mode="before")
+    @classmethod
+    def _path_alone(cls, value: object) -> object:
+        return {"path": value} if isinstance(value, str) else value
+
+
+class Load(Section):
+    name: Text
+    concurrency: Count | None = None
+    speed: Positive | None = None
+    rate: Positive | None = None
+    requests: Count | None = None
+    duration_s: Positive = DEFAULT_DURATION_S
+    drain_s: Positive | None = None
+    start_s: Annotated[Number, Field(ge=0)] | None = None
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if sum(value is not None for value in (self.concurrency, self.speed, self.rate)) != 1:
+            raise ValueError("a load needs exactly one of `concurrency`, `speed` and `rate`")
+        if self.start_s is not None and self.speed is None:
+            raise ValueError("`start_s` picks recorded arrivals, so it goes with `speed`; remove it")
+        return self
+
+    @property
+    def deadline_s(self) -> float:
+        """When the requests that are still open count as timeouts."""
+        return self.duration_s + (self.drain_s or max(self.duration_s, MIN_DRAIN_S))
+
+
+class Objective(Section):
+    metric: str = "e2e_p50_ms"
+    load: Text | None = None
+    min_gain: Annotated[Number, Field(ge=0)] = 0.02
+
+    @field_validator("metric")
+    @classmethod
+    def _known(cls, metric: str) -> str:
+        if metric in CONSTRAINT_METRICS and metric not in OBJECTIVE_METRICS:
+            raise ValueError(f"the objective is a latency or a rate; put `{metric}` under `constraints`")
+        if metric not in OBJECTIVE_METRICS:
+            raise ValueError(f"unknown metric `{metric}`; {suggest(metric, OBJECTIVE_METRICS)}")
+        return metric
+
+
+class Constraint(Section):
+    metric: str
+    load: Text | None = None
+    min: Number | None = None
+    max: Number | None = None
+    min_vs_baseline: Positive | None = None
+    max_vs_baseline: Positive | None = None
+
+    @field_validator("metric")
+    @classmethod
+    def _known(cls, metric: str) -> str:
+        if metric not in CONSTRAINT_METRICS:
+            raise ValueError(f"unknown metric `{metric}`; {suggest(metric, CONSTRAINT_METRICS)}")
+        return metric
+
+    @model_validator(mode="after")
+    def _usable_limits(self) -> Self:
+        limits = self.limits
+        if not limits:
+            raise ValueError("a constraint needs a limit: add `min`, `max`, `min_vs_baseline` or `max_vs_baseline`")
+        for low, high in (("min", "max"), ("min_vs_baseline", "max_vs_baseline")):
+            if low in limits and high in limits and limits[low] > limits[high]:
+                raise ValueError(f"`{low}` is above `{high}`, so nothing can meet this constraint; swap them")
+        if self.metric in SPECULATION_METRICS and (self.min_vs_baseline or self.max_vs_baseline):
+            raise ValueError(f"the baseline has no `{self.metric}` to compare with; use `min` or `max`")
+        return self
+
+    @property
+    def limits(self) -> dict[str, float]:
+        return self.model_dump(exclude={"metric", "load"}, exclude_none=True)
+
+
+class Budget(Section):
+    # The baseline takes one start.
+    starts: Annotated[Whole, Field(ge=2)] = 24
+    minutes: Positive | None = None
+
+
+class StudySpec(Section):
+    name: str
+    model: Text
+    engine: Engine = Engine()
+    trace: TraceSource
+    loads: list[Load] = []
+    search_space: Annotated[list[dict[str, Any]], Field(min_length=1)]
+    objective: Objective = Objective()
+    constraints: list[Constraint] = []
+    strategy: Literal["guided", "tpe", "grid"] = "guided"
+    budget: Budget = Budget()
+    seed: Annotated[Whole, Field(ge=0)] = 0
+
+    @field_validator("name")
+    @classmethod
+    def _plain_name(cls, name: str) -> str:
+        if not re.fullmatch(r"\w[\w.-]{0,99}", name):
+            raise ValueError("use up to 100 letters, digits, `.`, `_` and `-`, starting with a letter or digit")
+        return name
+
+    @property
+    def objective_load(self) -> str:
+        return self.objective.load or self.loads[(len(self.loads) - 1) // 2].name
+
+    def latency_limits(self, load: str) -> dict[str, float]:
+        """The absolute latency limits at a load, which a request must meet to count as goodput."""
+        limits: dict[str, float] = {}
+        for each in self.constraints:
+            if each.metric in LATENCY_METRICS and each.max is not None and each.load in (None, load):
+                limits[each.metric] = min(each.max, limits.get(each.metric, each.max))
+        return limits

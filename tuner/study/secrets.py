@@ -1,0 +1,64 @@
+"""Keep the credentials in `engine.args` and `engine.env` out of the database, the logs and the exports."""
+
+import re
+
+from tuner.study.schema import Engine
+
+HIDDEN = "<hidden>"
+SECRET_FLAGS = {"--api-key": "VLLM_API_KEY", "--hf-token": "HF_TOKEN"}
+
+_SECRET_NAME = re.compile(r"(^|_)(TOKEN|KEY|APIKEY|SECRET|PASSWORD|PASSWD|CREDENTIALS?|AUTH|HEADERS)($|_)", re.I)
+_URL_PASSWORD = re.compile(r"://[^/@\s]*:([^/@\s]+)@")
+
+
+def flag_name(argument: str) -> str:
+    """`--max_model_len=5` is `--max-model-len` to vLLM."""
+    return argument.partition("=")[0].replace("_", "-")
+
+
+def secret_flag(argument: str) -> str | None:
+    """The secret flag that an argument spells, in full or abbreviated."""
+    name = flag_name(argument)
+    return next((flag for flag in SECRET_FLAGS if len(name) > 5 and flag.startswith(name)), None)
+
+
+def without_secrets(engine: Engine) -> Engine:
+    return _split(engine)[0]
+
+
+def hide_secrets(text: str, engine: Engine) -> str:
+    for secret in sorted(_split(engine)[1], key=len, reverse=True):
+        # Replacing a value such as "1" would garble the text and hide nothing.
+        if len(secret) >= 4:
+            text = text.replace(secret, HIDDEN)
+    return text
+
+
+def _split(engine: Engine) -> tuple[Engine, list[str]]:
+    secrets: list[str] = []
+
+    def hide(value: str) -> str:
+        secrets.append(value)
+        return HIDDEN
+
+    def without_password(value: str) -> str:
+        return _URL_PASSWORD.sub(lambda found: found[0].replace(f":{found[1]}@", f":{hide(found[1])}@"), value)
+
+    def clean(arguments: list[str]) -> list[str]:
+        cleaned, after_secret_flag = [], False
+        for argument in arguments:
+            name, equals, value = argument.partition("=")
+            if argument.startswith("--"):
+                after_secret_flag = secret_flag(argument) is not None
+                cleaned.append(f"{name}={hide(value)}" if after_secret_flag and equals else without_password(argument))
+            elif after_secret_flag and not re.fullmatch(r"-[A-Za-z]{1,4}\d?", name):
+                cleaned.append(hide(argument))
+            else:
+                after_secret_flag = False
+                assigns_secret = equals and name.isidentifier() and _SECRET_NAME.search(name)
+                cleaned.append(f"{name}={hide(value)}" if assigns_secret else without_password(argument))
+        return cleaned
+
+    env = {key: hide(each) if _SECRET_NAME.search(key) else without_password(each) for key, each in engine.env.items()}
+    update = {"command": clean(engine.command), "args": clean(engine.args), "env": env}
+    return engine.model_copy(update=update), secrets

@@ -1,0 +1,91 @@
+"""The search space: a list of branches, each a method with the values to try for its options."""
+
+import itertools
+import json
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from tuner.errors import suggest
+from tuner.study.document import Place, PlacedError
+
+SpeculativeConfig = dict[str, Any]
+
+MAX_CONFIGS = 100_000
+
+
+def config_key(config: SpeculativeConfig | None) -> str:
+    return json.dumps(config, sort_keys=True)
+
+
+@dataclass(frozen=True)
+class Branch:
+    entry: int
+    """Its position in the study's `search_space`; an entry that lists several methods gives several branches."""
+    method: str
+    options: dict[str, list[Any]]
+
+    def configs(self) -> list[SpeculativeConfig]:
+        combinations = itertools.product(*self.options.values())
+        configs = ({"method": self.method, **dict(zip(self.options, each, strict=True))} for each in combinations)
+        return [config for config in configs if _bounds_in_order(config)]
+
+
+def parse_space(entries: list[dict[str, Any]]) -> list[Branch]:
+    branches, size = [], 0
+    for number, entry in enumerate(entries):
+        place = ("search_space", number)
+        options = {key: _values(value, (*place, key)) for key, value in entry.items()}
+        size += math.prod(len(values) for values in options.values())
+        if size > MAX_CONFIGS:
+            raise PlacedError(place, f"the space has over {MAX_CONFIGS:,} configs; narrow its ranges")
+        if "method" not in options:
+            raise PlacedError(place, "`method` is missing; add one, such as `method: ngram`")
+        for method in options.pop("method"):
+            branch = Branch(number, str(method), options)
+            if not branch.configs():
+                raise PlacedError(place, "`prompt_lookup_min` is always above `prompt_lookup_max`; swap them")
+            branches.append(branch)
+    return branches
+
+
+def _bounds_in_order(config: SpeculativeConfig) -> bool:
+    low, high = config.get("prompt_lookup_min"), config.get("prompt_lookup_max")
+    return not (isinstance(low, int) and isinstance(high, int) and low > high)
+
+
+def _values(option: Any, place: Place) -> list[Any]:
+    if isinstance(option, dict) and set(option) != {"value"}:
+        return _range(option, place)
+    choices = option if isinstance(option, list) else [option]
+    if not choices:
+        raise PlacedError(place, "the list of choices is empty; add a value or remove the key")
+    values = {}
+    for choice in choices:
+        if isinstance(choice, list) or (isinstance(choice, dict) and set(choice) != {"value"}):
+            raise PlacedError(place, "a list is a choice between plain values; write any other value as `{value: ...}`")
+        value = choice["value"] if isinstance(choice, dict) else choice
+        try:
+            values[json.dumps(value, allow_nan=False)] = value
+        except (TypeError, ValueError):
+            raise PlacedError(place, f"`{value}` cannot be written as JSON; use a number, text or a list") from None
+    return list(values.values())
+
+
+def _range(option: dict[str, Any], place: Place) -> list[Any]:
+    for key, value in option.items():
+        if key not in ("min", "max", "step"):
+            raise PlacedError((*place, key), f"unknown key `{key}`; {suggest(key, ('min', 'max', 'step', 'value'))}")
+        if type(value) not in (int, float) or not math.isfinite(value):
+            raise PlacedError((*place, key), "must be a number")
+    if not {"min", "max"} <= set(option):
+        raise PlacedError(place, "a range needs both `min` and `max`")
+    low, high, step = option["min"], option["max"], option.get("step", 1)
+    if low > high:
+        raise PlacedError(place, f"`min` ({low}) is above `max` ({high}); swap them")
+    if step <= 0 or ("step" not in option and float in (type(low), type(high))):
+        raise PlacedError(place, "add a `step` above 0, or use whole numbers")
+    steps = (high - low) / step
+    if steps >= MAX_CONFIGS:
+        raise PlacedError(place, f"the range has over {MAX_CONFIGS:,} values; narrow it")
+    return [round(low + number * step, 12) for number in range(int(steps + 1e-9) + 1)]

@@ -1,0 +1,55 @@
+"""The loads of a study that names none."""
+
+import itertools
+from collections import Counter
+
+from tuner.study.schema import DEFAULT_DURATION_S, Load
+from tuner.workload.request import Request
+
+_CAPACITY_STREAMS = 64
+_UNTIMED_STREAMS = {"low": 1, "medium": 8, "peak": 32}
+
+
+def default_loads(requests: list[Request]) -> tuple[list[Load], str]:
+    """Low, medium, peak and capacity, with a sentence that says how they were derived."""
+    # A closed loop needs a few requests for each stream, and this one gets about a quarter of a short trace.
+    streams = max(1, min(_CAPACITY_STREAMS, len(requests) // 8))
+    capacity = Load(name="capacity", concurrency=streams)
+    times = [request.time for request in requests if request.time is not None]
+    width = min(DEFAULT_DURATION_S, (times[-1] - times[0]) / 4) if times else 0.0
+    counts = Counter(int((time - times[0]) // width) for time in times) if width else Counter[int]()
+    # The window that holds the last request is cut short.
+    counts.pop(max(counts, default=0), None)
+    if len(counts) < 3:
+        loads = [
+            Load(name=name, concurrency=max(1, share * streams // _CAPACITY_STREAMS))
+            for name, share in _UNTIMED_STREAMS.items()
+        ]
+        sizes = ", ".join(f"{load.name} {load.concurrency}" for load in [*loads, capacity])
+        return [*loads, capacity], (
+            f"The trace has too few arrival times to derive loads from, so all are closed loops (streams: {sizes}). "
+            "Set `loads` to match your traffic."
+        )
+    windows = _low_medium_peak(counts)
+    loads = [
+        Load(name=name, speed=1.0, start_s=times[0] + window * width, duration_s=width)
+        for name, window in windows.items()
+    ]
+    rates = ", ".join(f"{name} {counts[window] / width:.3g}" for name, window in windows.items())
+    return [*loads, capacity], (
+        f"Loads are {width:.3g} s windows of the trace at recorded speed (requests/s: {rates}): peak is the busiest, "
+        "and a half and a tenth of all requests arrive in windows quieter than medium and low. "
+        f"capacity is a closed loop of {streams} streams."
+    )
+
+
+def _low_medium_peak(counts: Counter[int]) -> dict[str, int]:
+    """Weighted by requests, so that idle nights do not decide what is typical."""
+    ranked = sorted(counts, key=lambda window: counts[window])
+    running = list(itertools.accumulate(counts[window] for window in ranked))
+
+    def rank(share: float) -> int:
+        return next(place for place, total in enumerate(running) if total >= share * running[-1])
+
+    medium = min(max(rank(0.5), 1), len(ranked) - 2)
+    return {"low": ranked[min(rank(0.1), medium - 1)], "medium": ranked[medium], "peak": ranked[-1]}

@@ -1,0 +1,44 @@
+"""The one load of `spectune replay`."""
+
+import itertools
+from collections.abc import Iterator
+
+from tuner.study.schema import MIN_DRAIN_S
+from tuner.workload.arrivals import poisson_times, recorded_sends
+from tuner.workload.request import LoadPlan, Request, Send
+
+
+def plan_single_load(
+    trace: list[Request],
+    *,
+    concurrency: int | None,
+    speed: float | None,
+    rate: float | None,
+    requests: int | None,
+    duration_s: float | None,
+    drain_s: float | None,
+    timeout_s: float,
+    seed: int,
+) -> LoadPlan:
+    """`requests` sends, or else the trace once. A short trace is repeated in laps."""
+    sends = itertools.islice(_laps(trace, speed, rate, seed), requests or len(trace))
+    if concurrency:
+        deadline_s = duration_s + (drain_s or max(duration_s, MIN_DRAIN_S)) if duration_s else None
+        return LoadPlan(list(sends), concurrency, send_for_s=duration_s, deadline_s=deadline_s, timeout_s=timeout_s)
+    due = list(itertools.takewhile(lambda send: duration_s is None or send.due_s < duration_s, sends))
+    last_s = due[-1].due_s
+    return LoadPlan(due, deadline_s=last_s + (drain_s or max(last_s, MIN_DRAIN_S)), timeout_s=timeout_s)
+
+
+def _laps(trace: list[Request], speed: float | None, rate: float | None, seed: int) -> Iterator[Send]:
+    times: Iterator[float] = itertools.repeat(0.0)
+    if rate:
+        times = poisson_times(rate, str(seed))
+    elif speed:
+        recorded = [send.due_s for send in recorded_sends(trace, speed)]
+        # The next lap starts one mean gap after this one's last request.
+        period = recorded[-1] * len(trace) / max(1, len(trace) - 1)
+        times = (lap * period + time for lap in itertools.count() for time in recorded)
+    for position, due_s in enumerate(times):
+        lap, place = divmod(position, len(trace))
+        yield Send(position, trace[place], due_s, lap)
