@@ -31,7 +31,7 @@ def classify(error: Any, status: int | None, body: dict[str, Any]) -> tuple[Outc
         error = error.get("message") or error.get("detail") or "no message"
     message = " ".join(str(error).split())
     outcome: Outcome = "error"
-    if status and 400 <= status < 500:
+    if status and 400 <= status < 500 and status not in (408, 429):
         outcome = "too_long" if _TOO_LONG.search(message[:_MAX_CHARACTERS]) else "refused"
     message = _before_any_quote(message, body)
     return outcome, f"HTTP {status}: {message}" if status else message

@@ -38,7 +38,7 @@ def _check(metric: str, load: str, kind: str, limit: float, metrics: Metrics, ba
     bound = limit * scale
     excess = value - bound if upper else bound - value
     met = excess <= 0
-    relation = ("within" if met else "above" if upper else "below") + (" the maximum" if upper else " the minimum")
+    relation = ("meeting" if met else "above" if upper else "below") + (" the maximum" if upper else " the minimum")
     if not relative:
         shown, text = value, f"{subject} is {_apart(value, limit)}, {relation} of {limit:g}"
     elif scale:

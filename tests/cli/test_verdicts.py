@@ -1,0 +1,144 @@
+"""Studies whose answer is not `enable`, and engines that misbehave."""
+
+import json
+import shlex
+
+from tests.support import chat, ngram, rows
+
+
+def by_depth(result):
+    return {(trial["speculative_config"] or {}).get("num_speculative_tokens"): trial for trial in result["trials"]}
+
+
+def when(depth):
+    return {"num_speculative_tokens": depth}
+
+
+def test_leave_off_is_a_proper_answer(workspace):
+    study = workspace.study(sim={"drafters": {"ngram": {"acceptance": 0, "draft_ms": 2}}})
+    result = workspace.json("run", study)
+    assert (result["verdict"], result["speculative_config"]) == ("leave_off", None)
+    assert result["gain"]["ratio"] < 1
+    assert workspace.run("recommend", "s").stdout == "null\n"
+    assert shlex.split(workspace.run("recommend", "s", "--format", "shell").stdout) == ["vllm", "serve", "some/model"]
+
+
+def test_infeasible_names_the_nearest_miss(workspace):
+    study = workspace.study(
+        sim={"drafters": {"ngram": {"acceptance": 1}}}, constraints=[{"metric": "itl_p95_ms", "max": 0.001}]
+    )
+    result = workspace.json("run", study, status=3)
+    assert (result["verdict"], result["speculative_config"], result["gain"]) == ("infeasible", None, None)
+    assert "The nearest miss is ngram k=4: itl_p95_ms at only is" in result["summary"]
+    assert [trial["loads"]["only"]["goodput_per_s"] for trial in result["trials"]] == [0, 0]
+    assert workspace.run("recommend", "s", status=3).stdout == ""
+
+
+def test_each_broken_candidate_is_recorded_and_the_study_goes_on(workspace):
+    faults = [
+        {"kind": "start_error", "when": when(1)},
+        {"kind": "start_hang", "when": when(2)},
+        {"kind": "crash", "when": when(3), "after": 8},
+        {"kind": "error_event", "when": when(4), "after": 5, "every": 4},
+        {"kind": "stall", "when": when(5), "after": 10},
+        {"kind": "ignore_sigterm", "when": when(6)},
+        {"kind": "detached_child", "when": when(6)},
+    ]
+    study = workspace.study(
+        sim={"faults": faults, "step_ms": 10, "drafters": {"org/short": {"max_model_len": 512}}},
+        engine={"start_timeout_s": 5},
+        loads=[{"name": "only", "concurrency": 4, "requests": 8, "duration_s": 2, "drain_s": 2}],
+        search_space=[
+            ngram({"min": 1, "max": 6}),
+            {"method": "draft_model", "model": "org/short", "num_speculative_tokens": 7},
+        ],
+    )
+    result = workspace.json("run", study)
+    trials = by_depth(result)
+    for depth, state, cause in (
+        (1, "failed", "exited with status 1 at start"),
+        (2, "failed", "not healthy after 5 s"),
+        (3, "failed", "exited with status 0 during the load only"),
+        (4, "disqualified", "failed 2 requests at only that the baseline served"),
+        (5, "disqualified", "left 3 requests unfinished"),
+        (7, "disqualified", "lowers max_model_len from 32,768 to 512"),
+    ):
+        assert (trials[depth]["state"], trials[depth]["feasible"]) == (state, False)
+        assert cause in trials[depth]["reason"]
+    assert result["speculative_config"] == ngram(6)
+    assert workspace.engine_processes() == []
+
+
+def test_a_candidate_that_refuses_requests_is_out_and_overlong_ones_are_left_out_for_all(workspace):
+    trace = rows(8)
+    trace[2]["body"] = chat("word " * 600)
+    trace[5]["body"] = chat("sampled", min_p=0.1, temperature=0.8)
+    workspace.trace(trace)
+    result = workspace.json("run", workspace.study(engine={"args": ["--max-model-len", "256"]}))
+    baseline, candidate = result["trials"]
+    assert result["verdict"] == "leave_off"
+    assert candidate["state"] == "disqualified"
+    assert "refused 1 request at only that the baseline served: HTTP 400: The min_p" in candidate["reason"]
+    counts = [[trial["loads"]["only"][key] for key in ("requests", "failed", "left_out")] for trial in result["trials"]]
+    assert counts == [[7, 0, 1], [7, 1, 1]]
+    overlong = {request["pid"] for request in workspace.events("request") if "word word" in json.dumps(request)}
+    assert overlong == {workspace.events("start")[0]["pid"]}
+    assert baseline["feasible"]
+
+
+def test_a_baseline_that_cannot_start_stops_the_study_until_it_is_mended(workspace):
+    study = workspace.study(sim={"faults": [{"kind": "start_oom"}]})
+    done = workspace.run("run", study, "--json", status=1)
+    result = json.loads(done.stdout)
+    assert (result["state"], result["verdict"], result["starts"]) == ("failed", None, 1)
+    assert "out of memory" in done.stderr
+    assert "spectune logs s --trial 0" in done.stderr
+
+    result = workspace.json("run", workspace.study(sim={"step_ms": 10}, budget={"starts": 2}))
+    assert [(trial["role"], trial["state"]) for trial in result["trials"]] == [
+        ("baseline", "failed"),
+        ("baseline", "complete"),
+        ("search", "complete"),
+    ]
+
+
+def test_an_engine_without_metrics_or_usage_still_gets_a_verdict(workspace):
+    faults = [{"kind": kind} for kind in ("no_metrics", "no_usage", "no_version")]
+    result = workspace.json("run", workspace.study(sim={"faults": faults, "step_ms": 10}))
+    assert result["verdict"] == "enable"
+    metrics = result["trials"][1]["loads"]["only"]
+    assert metrics["kv_cache_tokens"] is None
+    assert "tpot_p50_ms" in metrics["approximate"]
+    assert any("not measured" in warning for warning in result["warnings"])
+
+
+def test_no_candidate_starts_when_a_constraint_cannot_be_measured(workspace):
+    study = workspace.study(
+        sim={"faults": [{"kind": "no_metrics"}]}, constraints=[{"metric": "kv_cache_tokens", "min": 1}]
+    )
+    result = workspace.json("run", study, status=3)
+    assert (result["verdict"], result["starts"]) == ("inconclusive", 1)
+    assert "kv_cache_tokens at only was not measured" in result["summary"]
+
+
+def test_a_load_that_time_cuts_short_is_the_same_requests_for_a_faster_candidate(workspace):
+    workspace.trace(rows(200))
+    study = workspace.study(
+        sim={"step_ms": 10, "drafters": {"ngram": {"acceptance": 1}}},
+        loads=[{"name": "only", "concurrency": 4, "duration_s": 1}],
+    )
+    baseline, candidate = (trial["loads"]["only"] for trial in workspace.json("run", study)["trials"])
+    assert 4 <= baseline["requests"] == candidate["requests"] < 200
+
+
+def test_default_loads_and_a_trace_too_short_for_suffix(workspace):
+    workspace.trace(rows(24, gap_s=0.1))
+    study = workspace.study(
+        sim={"step_ms": 10}, loads=[], search_space=[{"method": "suffix", "num_speculative_tokens": 4}]
+    )
+    done = workspace.run("run", study, "--json")
+    result = json.loads(done.stdout)
+    assert list(result["trials"][0]["loads"]) == ["low", "medium", "peak", "capacity"]
+    assert result["objective"]["load"] == "medium"
+    assert "peak is the busiest" in done.stderr
+    assert any("suffix remembers answers" in warning for warning in result["warnings"])

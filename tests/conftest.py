@@ -1,0 +1,75 @@
+import itertools
+import json
+
+import pytest
+
+from tests.contract.server import SIMULATOR, Server
+from tests.support import Workspace, chat, ngram
+
+
+@pytest.fixture
+def workspace(tmp_path):
+    return Workspace(tmp_path)
+
+
+@pytest.fixture
+def simulator(tmp_path):
+    """Start a simulated server with the given settings. It logs its requests where `workspace.events` looks."""
+    servers = []
+
+    def start(*args, key=None, **settings):
+        env = {"SPECTUNE_SIM": json.dumps({"request_log": str(tmp_path / "engine.jsonl")} | settings)}
+        log = tmp_path / f"server-{len(servers)}.log"
+        servers.append(Server([*SIMULATOR, "serve", "some/model", *args], env, log, key=key))
+        return f"http://127.0.0.1:{servers[-1].wait_until_ready().port}"
+
+    yield start
+    for server in servers:
+        server.kill()
+
+
+@pytest.fixture(scope="session")
+def finished(tmp_path_factory):
+    """One study with every kind of load and of trial, shared by the tests that only read it.
+
+    ngram gains on code and loses on chat, `org/hungry` is fastest but takes most of the KV cache, and eagle3 fails.
+    """
+    workspace = Workspace(tmp_path_factory.mktemp("finished"))
+    tasks = itertools.cycle(["code", "code", "code", "<b>chat</b> **x**"])
+    workspace.trace(
+        {"time": n * 0.04, "body": chat(f"confidential {task} question number {n}"), "tags": {"task": task}}
+        for n, task in zip(range(60), tasks, strict=False)
+    )
+    drafters = {
+        "ngram": {"acceptance": 0.9, "draft_ms": 1, "acceptance_when": {"chat": 0}},
+        "org/hungry": {"acceptance": 1, "draft_ms": 0, "kv_share": 0.8, "memory_mib": 200},
+    }
+    workspace.study(
+        name="tour",
+        sim={
+            "step_ms": 10,
+            "output_tokens": 40,
+            "drafters": drafters,
+            "faults": [{"kind": "start_oom", "when": {"method": "eagle3"}}],
+        },
+        engine={"args": ["--max-model-len", 4096, "--api-key", "sesame-1234", "--enable-log-requests"]},
+        loads=[
+            {"name": "recorded", "speed": 2.0, "requests": 10},
+            {"name": "closed", "concurrency": 4, "requests": 20},
+            {"name": "poisson", "rate": 30, "requests": 10},
+        ],
+        search_space=[
+            ngram([1, 4]),
+            {"method": "draft_model", "model": "org/hungry", "num_speculative_tokens": 8},
+            {"method": "eagle3", "model": "org/head", "num_speculative_tokens": 2},
+        ],
+        constraints=[
+            {"metric": "itl_p95_ms", "load": "poisson", "max": 500},
+            {"metric": "requests_per_s", "load": "closed", "min_vs_baseline": 0.9},
+            {"metric": "kv_cache_tokens", "min_vs_baseline": 0.4},
+            {"metric": "memory_peak_gib", "max": 8},
+        ],
+    )
+    workspace.output = workspace.run("run", "study.yaml")
+    workspace.result = workspace.json("status", "tour")
+    return workspace

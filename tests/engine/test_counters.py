@@ -1,0 +1,50 @@
+import pytest
+from pytest import approx
+
+from tests.support import ROOT
+from tuner.engine.counters import parse_reading, server_metrics
+
+
+def page(drafts, by_position, engines=("0", "1")):
+    lines = ["# HELP vllm:anything text", "vllm:broken{ 1", "vllm:num_requests_running NaN"]
+    for engine in engines:
+        series = {
+            "spec_decode_num_drafts_total": drafts,
+            "spec_decode_num_draft_tokens_total": 2 * drafts,
+            "spec_decode_num_accepted_tokens_total": sum(by_position),
+            "request_prefill_time_seconds_sum": drafts / 4,
+            "request_decode_time_seconds_sum": drafts * 3 / 4,
+            "kv_cache_usage_perc": 0.25 + int(engine) / 2,
+        }
+        lines += [f'vllm:{name}{{engine="{engine}",model_name="a}} b"}} {value}' for name, value in series.items()]
+        per_position = "vllm:spec_decode_num_accepted_tokens_per_pos_total"
+        lines += [f'{per_position}{{engine="{engine}",position="{n}"}} {count}' for n, count in enumerate(by_position)]
+        labels = f'engine="{engine}",kv_cache_size_tokens="None",num_gpu_blocks="10",block_size="16"'
+        lines.append(f"vllm:cache_config_info{{{labels}}} 1.0")
+    return parse_reading("\n".join(lines))
+
+
+def test_figures_are_deltas_summed_over_engines():
+    after = page(110, [90, 60])
+    metrics = server_metrics(page(10, [10, 10]), after)
+    assert (metrics["acceptance_rate"], metrics["acceptance_length"]) == approx((0.65, 2.3))
+    assert metrics["acceptance_per_position"] == approx([0.8, 0.5])
+    assert metrics["accepted_length_distribution"] == approx([0.2, 0.3, 0.5])
+    assert (metrics["step_rejection_rate"], metrics["prefill_share"]) == approx((0.5, 0.25))
+    assert (metrics["kv_cache_tokens"], after.kv_usage, metrics["preemptions"]) == (320, 0.75, None)
+
+
+def test_a_reset_or_a_missed_reading_is_not_measured():
+    for before in (page(500, [400, 300]), parse_reading(None)):
+        metrics = server_metrics(before, page(110, [90, 60]))
+        assert (metrics["acceptance_rate"], metrics["acceptance_per_position"]) == (None, None)
+    assert set(server_metrics(parse_reading(None), parse_reading("<html>")).values()) == {None}
+
+
+def test_a_real_page():
+    sample = ROOT.parent / "shared" / "samples" / "vllm-0.32" / "metrics_draft_model_after.txt"
+    if not sample.exists():
+        pytest.skip("the recorded vLLM output is not beside this checkout")
+    metrics = server_metrics(parse_reading("vllm:num_requests_running 0"), parse_reading(sample.read_text()))
+    assert metrics["acceptance_per_position"] == approx([117 / 207, 60 / 207, 41 / 207])
+    assert (metrics["kv_cache_tokens"], metrics["server_output_tokens"]) == (4096, 425)

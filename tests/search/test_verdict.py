@@ -1,0 +1,132 @@
+import random
+
+import pytest
+from pytest import approx
+
+from tests.search.studies import judged, measured, spec
+from tests.support import ngram
+from tests.timings import failure, summary, timing
+from tuner.search.budget import starts_left
+from tuner.search.eligibility import disqualification
+from tuner.search.verdict import decide
+from tuner.study.metrics import OBJECTIVE_METRICS
+from tuner.study.results import Trial
+from tuner.study.schema import Budget
+
+KV = [{"metric": "kv_cache_tokens", "min": 100}]
+
+
+def steady(number, seconds, **metrics):
+    return measured(number, [seconds] * 10, **metrics)
+
+
+def verdict(trials, **keys):
+    study = spec(**keys)
+    found = decide(study, judged(study, *trials))
+    return found.name, found.trial
+
+
+@pytest.mark.parametrize(
+    ("seconds", "kv", "expected"),
+    [
+        ([1, 0.5, 0.4], [100, 100, 100], ("enable", 2)),
+        ([1, 0.5, 0.4], [100, 100, 99], ("enable", 1)),
+        ([1, 0.5, 0.4], [100, 99, 99], ("leave_off", 2)),
+        ([1, 0.99, 1.5], [100, 100, 100], ("leave_off", 1)),
+        ([1, 1.2, 0.4], [99, 100, 99], ("enable", 1)),
+        ([1, 0.5, 0.4], [50, 90, 10], ("infeasible", 1)),
+        ([1, 0.5, 1.4], [100, None, 100], ("inconclusive", 1)),
+        ([1, 1.5, 1.4], [100, None, 100], ("leave_off", 2)),
+        ([1, 0.5], [None, 100], ("inconclusive", None)),
+        ([1], [100], ("inconclusive", None)),
+    ],
+)
+def test_verdicts(seconds, kv, expected):
+    trials = [steady(number, each, kv_cache_tokens=kv[number]) for number, each in enumerate(seconds)]
+    assert verdict(trials, constraints=KV) == expected
+
+
+def test_a_gain_within_the_noise_or_from_few_requests_is_inconclusive():
+    assert verdict([steady(0, 1), measured(1, [0.5, 0.6, 0.7, 0.9, 0.9, 0.9, 1.2, 1.4, 1.5, 1.6])])[0] == "inconclusive"
+    assert verdict([measured(0, [1] * 4), measured(1, [0.5] * 4)])[0] == "inconclusive"
+    assert verdict([steady(0, 1), steady(1, 0.99)], objective={"min_gain": 0})[0] == "inconclusive"
+
+
+def test_candidates_that_never_ran_or_were_throttled_are_no_evidence():
+    failed = Trial(1, "search", ngram(1), "failed", reason="no memory")
+    throttled = steady(2, 0.1, throttled=True)
+    throttled.state, throttled.reason = "disqualified", disqualification("a", throttled.loads["a"], None)
+    assert "the client throttled" in throttled.reason
+    assert verdict([steady(0, 1), failed, throttled]) == ("inconclusive", None)
+
+
+@pytest.mark.parametrize("metric", OBJECTIVE_METRICS)
+def test_gain_is_above_1_for_the_better_config_whatever_the_metric(metric):
+    seconds = [1, 2, 3, 4, 5, 6]
+    study = spec(objective={"metric": metric})
+    gain = judged(study, measured(0, seconds), measured(1, [each / 2 for each in seconds]))[1].gain
+    assert (gain.ratio, gain.low, gain.high) == approx((2, 2 / 1.02, 2 * 1.02), rel=0.001)
+
+
+def test_the_interval_seldom_claims_a_gain_that_is_not_there():
+    draws, study, claims = random.Random(0), spec(objective={"metric": "e2e_mean_ms"}), 0
+    for _ in range(40):
+        sizes = [draws.lognormvariate(0, 0.5) for _ in range(30)]
+        pair = [measured(number, [size * draws.lognormvariate(0, 0.3) for size in sizes]) for number in (0, 1)]
+        claims += judged(study, *pair)[1].gain.low > 1
+    assert claims <= 3
+
+
+@pytest.mark.parametrize(
+    ("limit", "met"),
+    [
+        ({"max": 40}, True),
+        ({"max": 39.9}, False),
+        ({"min": 41}, False),
+        ({"max_vs_baseline": 2}, True),
+        ({"max_vs_baseline": 1.9}, False),
+        ({"min_vs_baseline": 2}, True),
+        ({"min_vs_baseline": 2.1}, False),
+    ],
+)
+def test_limits_are_on_raw_values(limit, met):
+    study = spec(constraints=[{"metric": "itl_p95_ms", **limit}])
+    assert judged(study, steady(0, 1, itl_p95_ms=20), steady(1, 1, itl_p95_ms=40))[1].feasible is met
+
+
+def test_limits_against_a_zero_baseline_on_acceptance_and_with_timeouts():
+    study = spec(constraints=[{"metric": "preemptions", "max_vs_baseline": 2}])
+    trials = judged(study, *(steady(number, 1, preemptions=count) for number, count in enumerate([0, 0, 1])))
+    assert [trial.feasible for trial in trials] == [True, True, False]
+    study = spec(constraints=[{"metric": "acceptance_rate", "min": 0.5}])
+    assert [trial.feasible for trial in judged(study, steady(0, 1), steady(1, 1, acceptance_rate=0.4))] == [True, False]
+    study = spec(constraints=[{"metric": "e2e_p95_ms", "max": 5000}])
+    assert judged(study, steady(0, 1, timeouts=3))[0].reason == "e2e_p95_ms at a leaves out 3 requests that timed out"
+
+
+@pytest.mark.parametrize(
+    ("baseline", "candidate", "reason"),
+    [
+        ([None, None], [None, "refused"], "refused 1 request"),
+        ([None, None], [None, "too_long"], "refused 1 request"),
+        ([None, None], [None, "error"], "failed 1 request"),
+        ([None, None], [None, "timeout"], "left 1 request unfinished"),
+        ([None, "refused"], [None, "refused"], None),
+        ([None, "error"], ["error", None], None),
+        ([None, "timeout"], ["timeout", None], None),
+    ],
+)
+def test_failures_are_compared_with_the_baselines(baseline, candidate, reason):
+    theirs, ours = (
+        summary([failure(n, outcome) if outcome else timing(n) for n, outcome in enumerate(outcomes)])
+        for outcomes in (baseline, candidate)
+    )
+    found = disqualification("a", ours, theirs)
+    assert reason in found if reason else found is None
+
+
+def test_the_budget():
+    trials = [Trial(0, "baseline", None, "complete", duration_s=60), Trial(1, "search", ngram(1), "interrupted")]
+    trials += [Trial(2, "search", ngram(1), "failed", duration_s=30)]
+    assert starts_left(Budget(starts=5), trials) == 3
+    assert [starts_left(Budget(minutes=minutes), trials) for minutes in (1, 2.4, 2.5, 4)] == [0, 0, 1, 2]

@@ -1,0 +1,117 @@
+"""Run spectune as a user would, in a folder and a home of its own."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+import yaml
+
+from tests.contract.server import SIMULATOR, is_running
+
+ROOT = Path(__file__).parent.parent
+SPECTUNE = str(Path(sys.executable).with_name("spectune"))
+FAST = {"step_ms": 4, "prefill_ms": 100, "output_tokens": 24}
+
+
+def ngram(depth):
+    return {"method": "ngram", "num_speculative_tokens": depth}
+
+
+def chat(text, **fields):
+    return {"messages": [{"role": "user", "content": text}], "temperature": 0, "max_tokens": 64} | fields
+
+
+def rows(count, gap_s=0.05):
+    return [
+        {"time": round(number * gap_s, 6), "body": chat(f"confidential question number {number}")}
+        for number in range(count)
+    ]
+
+
+def program(name):
+    """The path of a program that the test needs. In CI its absence is a failure."""
+    found = shutil.which(name)
+    if not found:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+    return found
+
+
+class Workspace:
+    def __init__(self, folder, command=(SPECTUNE,)):
+        self.folder, self.command = folder, list(command)
+        inherited = {key: value for key, value in os.environ.items() if not key.startswith(("SPECTUNE_", "RAY_"))}
+        for key in ("VLLM_API_KEY", "OPENAI_API_KEY"):
+            inherited.pop(key, None)
+        self.env = inherited | {"SPECTUNE_HOME": str(folder / "home")}
+        self.database = folder / "home" / "spectune.db"
+
+    def trace(self, records, name="trace.jsonl"):
+        (self.folder / name).write_text("".join(json.dumps(record) + "\n" for record in records))
+        return name
+
+    def study(self, sim=None, engine=None, **keys):
+        """A small study on the simulator. It writes a trace unless there is one."""
+        if not (self.folder / "trace.jsonl").exists():
+            self.trace(rows(40))
+        settings = FAST | {"request_log": str(self.folder / "engine.jsonl")} | (sim or {})
+        study = {
+            "name": "s",
+            "model": "some/model",
+            "engine": {"command": SIMULATOR, "env": {"SPECTUNE_SIM": json.dumps(settings)}, "gpus": 0} | (engine or {}),
+            "trace": {"path": "trace.jsonl"},
+            "loads": [{"name": "only", "concurrency": 4, "requests": 8}],
+            "search_space": [ngram(4)],
+            "strategy": "grid",
+        } | keys
+        (self.folder / "study.yaml").write_text(yaml.safe_dump(study, sort_keys=False))
+        return "study.yaml"
+
+    def run(self, *arguments, status=0):
+        command = [*self.command, *map(str, arguments)]
+        done = subprocess.run(command, cwd=self.folder, env=self.env, capture_output=True, text=True)
+        assert done.returncode == status, done.stdout[-3000:] + done.stderr[-3000:]
+        assert "Traceback" not in done.stderr, done.stderr
+        return done
+
+    def json(self, *arguments, status=0):
+        return json.loads(self.run(*arguments, "--json", status=status).stdout)
+
+    @contextmanager
+    def started(self, *arguments):
+        """A command in the background, in a process group of its own as in a terminal."""
+        with (self.folder / "background.log").open("w") as log:
+            command = [*self.command, *map(str, arguments)]
+            process = subprocess.Popen(command, cwd=self.folder, env=self.env, stdout=log, stderr=log, process_group=0)
+        try:
+            yield process
+        finally:
+            family = descendants(process.pid) if process.poll() is None else []
+            process.kill()
+            process.wait()
+            for member in family:
+                with suppress(psutil.NoSuchProcess):
+                    member.kill()
+
+    def events(self, kind):
+        """What the simulated engines logged: each `start` or each `request`."""
+        path = self.folder / "engine.jsonl"
+        lines = path.read_text().split("\n")[:-1] if path.exists() else []
+        return [event for event in map(json.loads, lines) if event["event"] == kind]
+
+    def engine_processes(self):
+        """The engines and their children that are still alive."""
+        alive = []
+        for pid in (start[key] for start in self.events("start") for key in ("pid", "child_pid")):
+            with suppress(psutil.NoSuchProcess):
+                alive += [pid] if pid and is_running(psutil.Process(pid)) else []
+        return alive
+
+
+def descendants(pid):
+    return psutil.Process(pid).children(recursive=True)

@@ -1,0 +1,14 @@
+import pytest
+
+pytestmark = [pytest.mark.vllm, pytest.mark.extended, pytest.mark.timeout(2400)]
+
+
+def test_the_demo_measures_both_methods_and_answers(workspace):
+    result = workspace.json("demo")
+    assert result["verdict"] in ("enable", "leave_off")
+    baseline, *candidates = result["trials"]
+    assert {trial["state"] for trial in candidates} == {"complete"}
+    loads = {trial["speculative_config"]["method"]: trial["loads"]["single"] for trial in candidates}
+    assert loads["ngram"]["acceptance_length"] > 1
+    assert loads["draft_model"]["acceptance_length"] > 1
+    assert loads["draft_model"]["kv_cache_tokens"] < baseline["loads"]["single"]["kv_cache_tokens"]

@@ -1,0 +1,98 @@
+"""A study on real vLLM, and a server started from its answer. The tests share these starts."""
+
+import json
+import shlex
+
+import pytest
+import yaml
+
+from tests.contract.server import Server
+from tests.support import ROOT, Workspace
+from tuner.demo.engines import cpu_engine
+from tuner.demo.install import ensure_vllm
+
+pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1500)]
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NGRAM = {"method": "ngram", "num_speculative_tokens": 6, "prompt_lookup_min": 2, "prompt_lookup_max": 4}
+
+
+@pytest.fixture(scope="module")
+def engine():
+    return cpu_engine(ensure_vllm(gpu=False, say=print))
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory, engine):
+    workspace = Workspace(tmp_path_factory.mktemp("vllm"))
+    example = map(json.loads, (ROOT / "traces" / "code_and_json.jsonl").read_text().splitlines())
+    records = [record for record in example if record["tags"]["task"] == "code_edit"]
+    records[1]["body"]["messages"][1]["content"] = "far too long " * 1000
+    document = {
+        "name": "real",
+        "model": MODEL,
+        "engine": engine,
+        "trace": workspace.trace(records),
+        "loads": [{"name": "single", "concurrency": 1, "requests": 13}, {"name": "open", "rate": 0.5, "requests": 3}],
+        "search_space": [
+            NGRAM,
+            {"method": "draft_model", "model": "distilbert/distilgpt2", "num_speculative_tokens": 2},
+        ],
+        "objective": {"metric": "tpot_p50_ms"},
+        "constraints": [
+            {"metric": "kv_cache_tokens", "min_vs_baseline": 0.9},
+            {"metric": "memory_peak_gib", "max": 16},
+        ],
+    }
+    (workspace.folder / "study.yaml").write_text(yaml.safe_dump(document))
+    workspace.result = workspace.json("run", "study.yaml")
+    return workspace
+
+
+def test_ngram_wins_on_code_edits(study):
+    result = study.result
+    assert (result["verdict"], result["speculative_config"], result["simulated"]) == ("enable", NGRAM, False)
+    assert result["setup"]["engine_version"][0].isdigit()
+    assert len(result["setup"]["model_revision"]) == 40
+
+
+def test_our_counts_are_the_servers(study):
+    for trial in study.result["trials"][:2]:
+        assert sum(metrics["left_out"] for metrics in trial["loads"].values()) == 1
+        for metrics in trial["loads"].values():
+            assert metrics["output_tokens"] == metrics["server_output_tokens"] > 0
+            assert (metrics["failed"], metrics["approximate"]) == (0, [])
+            assert metrics["memory_peak_gib"] > 1
+
+
+def test_speculation_shows_in_the_right_metrics(study):
+    baseline, candidate = (trial["loads"]["single"] for trial in study.result["trials"][:2])
+    assert baseline["itl_mean_ms"] == pytest.approx(baseline["chunk_gap_mean_ms"], rel=0.1)
+    assert candidate["itl_mean_ms"] < candidate["chunk_gap_mean_ms"] / 1.2
+    assert (baseline["acceptance_length"], len(candidate["acceptance_per_position"])) == (None, 6)
+    # Summed from each request's own statistics, where the load's figure comes from the counters.
+    segment = study.result["trials"][1]["segments"]["single"]["tag:task"]["code_edit"]
+    assert segment["acceptance_rate"] == pytest.approx(candidate["acceptance_rate"], rel=0.1)
+
+
+def test_a_draft_that_vllm_refuses_fails_with_its_cause(study):
+    trial = study.result["trials"][2]
+    assert trial["state"] == "failed"
+    assert trial["reason"].startswith("Target and draft model should have the same vocabulary size")
+    assert "ValidationError" in study.run("logs", "real", "--trial", 2).stdout
+
+
+def test_vllm_starts_with_the_emitted_json_and_accepts_drafts(study, engine):
+    emitted = study.run("recommend", "real", "--format", "json").stdout.strip()
+    program, *arguments = shlex.split(study.run("recommend", "real", "--format", "shell").stdout)
+    assert (program, arguments[-2:]) == ("vllm", ["--speculative-config", emitted])
+    server = Server([*engine["command"], *arguments], engine["env"], study.folder / "deployed.log")
+    try:
+        server.wait_until_ready(timeout_s=600)
+        url = f"http://127.0.0.1:{server.port}"
+        metrics = study.json("replay", ROOT / "traces" / "code_and_json.jsonl", "--url", url, "--requests", 5)
+        counters = server.metrics()
+    finally:
+        server.kill()
+    assert counters["spec_decode_num_accepted_tokens_total"] > 0
+    assert (metrics["completed"], metrics["output_tokens"]) == (5, counters["generation_tokens_total"])

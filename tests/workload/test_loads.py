@@ -1,0 +1,91 @@
+import itertools
+from collections import Counter
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pytest import approx
+
+from tuner.study.schema import Load
+from tuner.workload.default_loads import default_loads
+from tuner.workload.replicas import one_replica
+from tuner.workload.request import Request
+from tuner.workload.slices import plan_loads, repeated_requests
+
+
+def trace(times, sessions=None):
+    sessions = sessions or itertools.repeat(None)
+    return [
+        Request(n + 1, (0, 0), True, time, session)
+        for n, (time, session) in enumerate(zip(times, sessions, strict=False))
+    ]
+
+
+LOADS = [
+    Load(name="closed", concurrency=2, requests=30),
+    Load(name="recorded", speed=2.0, duration_s=10),
+    Load(name="recorded again", speed=1.0, duration_s=10),
+    Load(name="poisson", rate=5, duration_s=40),
+    Load(name="rest", concurrency=4),
+]
+
+
+def test_a_long_trace_gives_each_load_its_own_slice():
+    plans = plan_loads(LOADS, trace(range(1000)), seed=0)
+    assert repeated_requests(plans) == 0
+    assert sum(len(plan.sends) for plan in plans.values()) == 1000
+    assert len(plans["closed"].sends) == 30
+    assert [send.due_s for send in plans["recorded"].sends] == [n / 2 for n in range(20)]
+    assert [send.request.time for send in plans["recorded again"].sends] == list(range(20, 30))
+    due = [send.due_s for send in plans["poisson"].sends]
+    assert len(due) == approx(200, rel=0.2)
+    assert due == sorted(due)
+    assert due[-1] < 40
+    assert (plans["rest"].send_for_s, plans["rest"].deadline_s, plans["poisson"].deadline_s) == (120, 240, 100)
+
+
+def test_the_seed_decides_poisson_arrivals():
+    first, again, other = (plan_loads(LOADS, trace(range(300)), seed)["poisson"] for seed in (1, 1, 2))
+    assert first == again != other
+
+
+@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.integers(0, 40) | st.floats(0, 100_000), min_size=1, max_size=120), st.booleans())
+def test_any_trace_gives_every_load_requests_and_none_twice(times, explicit):
+    requests = trace(sorted(times))
+    loads = LOADS if explicit else default_loads(requests)[0]
+    for plan in plan_loads(loads, requests, seed=0).values():
+        lines = [send.request.line for send in plan.sends]
+        assert lines
+        assert lines == sorted(set(lines))
+
+
+def test_default_loads_skip_the_idle_night_and_find_the_peak():
+    night = [n * 60.0 for n in range(400)]
+    day = [24_000 + n / 2 for n in range(2400)]
+    rush = [25_200 + n / 10 for n in range(1200)]
+    requests = trace([*night, *day, *rush, 26_000])
+    loads, how = default_loads(requests)
+    plans = plan_loads(loads, requests, seed=0)
+    assert [len(plans[name].sends) for name in ("low", "medium", "peak")] == [2, 240, 1200]
+    assert (plans["capacity"].concurrency, repeated_requests(plans)) == (64, 0)
+    assert "medium 2, peak 10" in how
+
+
+def test_default_loads_without_times_are_closed_loops():
+    loads, how = default_loads(trace([None] * 1000))
+    assert [(load.name, load.concurrency) for load in loads] == [
+        ("low", 1),
+        ("medium", 8),
+        ("peak", 32),
+        ("capacity", 64),
+    ]
+    assert "too few arrival times" in how
+
+
+def test_a_replica_gets_its_share_of_whole_sessions():
+    requests = trace(range(300), itertools.cycle([f"s{n}" for n in range(100)]))
+    kept = one_replica(requests, replicas=4, seed=0)
+    turns = Counter(request.session for request in kept)
+    assert (len(turns), set(turns.values())) == (25, {3})
+    assert kept == one_replica(requests, replicas=4, seed=0) != one_replica(requests, replicas=4, seed=1)
+    assert len(one_replica(trace(range(10)), replicas=4, seed=0)) == 3
