@@ -47,7 +47,6 @@ def finished(tmp_path_factory):
     workspace.study(
         name="tour",
         sim={
-            "step_ms": 10,
             "output_tokens": 40,
             "drafters": drafters,
             "faults": [{"kind": "start_oom", "when": {"method": "eagle3"}}],

@@ -16,7 +16,8 @@ from tests.contract.server import SIMULATOR, is_running
 
 ROOT = Path(__file__).parent.parent
 SPECTUNE = str(Path(sys.executable).with_name("spectune"))
-FAST = {"step_ms": 4, "prefill_ms": 100, "output_tokens": 24}
+# A long prefill keeps a busy machine's send lag below the share of TTFT at which a load counts as throttled.
+FAST = {"step_ms": 10, "prefill_ms": 250, "output_tokens": 24}
 
 
 def ngram(depth):
@@ -46,7 +47,7 @@ class Workspace:
     def __init__(self, folder, command=(SPECTUNE,)):
         self.folder, self.command = folder, list(command)
         inherited = {key: value for key, value in os.environ.items() if not key.startswith(("SPECTUNE_", "RAY_"))}
-        for key in ("VLLM_API_KEY", "OPENAI_API_KEY"):
+        for key in ("VLLM_API_KEY", "OPENAI_API_KEY", "PYTHONDONTWRITEBYTECODE"):
             inherited.pop(key, None)
         self.env = inherited | {"SPECTUNE_HOME": str(folder / "home")}
         self.database = folder / "home" / "spectune.db"

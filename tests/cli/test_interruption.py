@@ -10,7 +10,7 @@ from tests.support import descendants, ngram, rows
 def start_slow_study(workspace, **keys):
     """Its second candidate is slow enough to be caught in mid-load, and leaves a child outside its process group."""
     slow = {"method": "draft_model", "model": "org/slow", "num_speculative_tokens": 1}
-    sim = {"step_ms": 10, "drafters": {"org/slow": {"draft_ms": 100}}, "faults": [{"kind": "detached_child"}]}
+    sim = {"drafters": {"org/slow": {"draft_ms": 100}}, "faults": [{"kind": "detached_child"}]}
     return workspace.study(sim=sim, search_space=[ngram(4), slow], **keys)
 
 
@@ -64,7 +64,7 @@ def test_a_running_study_shows_its_progress_and_refuses_a_second_run(workspace):
 
 
 def test_a_study_goes_on_with_a_larger_budget_but_not_with_other_conditions(workspace):
-    keys = {"sim": {"step_ms": 10}, "search_space": [ngram({"min": 1, "max": 8})], "strategy": "tpe"}
+    keys = {"search_space": [ngram({"min": 1, "max": 8})], "strategy": "tpe"}
     assert workspace.json("run", workspace.study(budget={"starts": 2}, **keys))["starts"] == 2
 
     changed = workspace.run("run", workspace.study(seed=1, **keys), status=2).stderr

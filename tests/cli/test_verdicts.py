@@ -45,7 +45,7 @@ def test_each_broken_candidate_is_recorded_and_the_study_goes_on(workspace):
         {"kind": "detached_child", "when": when(6)},
     ]
     study = workspace.study(
-        sim={"faults": faults, "step_ms": 10, "drafters": {"org/short": {"max_model_len": 512}}},
+        sim={"faults": faults, "drafters": {"org/short": {"max_model_len": 512}}},
         engine={"start_timeout_s": 5},
         loads=[{"name": "only", "concurrency": 4, "requests": 8, "duration_s": 2, "drain_s": 2}],
         search_space=[
@@ -94,7 +94,7 @@ def test_a_baseline_that_cannot_start_stops_the_study_until_it_is_mended(workspa
     assert "out of memory" in done.stderr
     assert "spectune logs s --trial 0" in done.stderr
 
-    result = workspace.json("run", workspace.study(sim={"step_ms": 10}, budget={"starts": 2}))
+    result = workspace.json("run", workspace.study(budget={"starts": 2}))
     assert [(trial["role"], trial["state"]) for trial in result["trials"]] == [
         ("baseline", "failed"),
         ("baseline", "complete"),
@@ -104,7 +104,7 @@ def test_a_baseline_that_cannot_start_stops_the_study_until_it_is_mended(workspa
 
 def test_an_engine_without_metrics_or_usage_still_gets_a_verdict(workspace):
     faults = [{"kind": kind} for kind in ("no_metrics", "no_usage", "no_version")]
-    result = workspace.json("run", workspace.study(sim={"faults": faults, "step_ms": 10}))
+    result = workspace.json("run", workspace.study(sim={"faults": faults}))
     assert result["verdict"] == "enable"
     metrics = result["trials"][1]["loads"]["only"]
     assert metrics["kv_cache_tokens"] is None
@@ -124,7 +124,7 @@ def test_no_candidate_starts_when_a_constraint_cannot_be_measured(workspace):
 def test_a_load_that_time_cuts_short_is_the_same_requests_for_a_faster_candidate(workspace):
     workspace.trace(rows(200))
     study = workspace.study(
-        sim={"step_ms": 10, "drafters": {"ngram": {"acceptance": 1}}},
+        sim={"drafters": {"ngram": {"acceptance": 1}}},
         loads=[{"name": "only", "concurrency": 4, "duration_s": 1}],
     )
     baseline, candidate = (trial["loads"]["only"] for trial in workspace.json("run", study)["trials"])
@@ -133,9 +133,7 @@ def test_a_load_that_time_cuts_short_is_the_same_requests_for_a_faster_candidate
 
 def test_default_loads_and_a_trace_too_short_for_suffix(workspace):
     workspace.trace(rows(24, gap_s=0.1))
-    study = workspace.study(
-        sim={"step_ms": 10}, loads=[], search_space=[{"method": "suffix", "num_speculative_tokens": 4}]
-    )
+    study = workspace.study(loads=[], search_space=[{"method": "suffix", "num_speculative_tokens": 4}])
     done = workspace.run("run", study, "--json")
     result = json.loads(done.stdout)
     assert list(result["trials"][0]["loads"]) == ["low", "medium", "peak", "capacity"]

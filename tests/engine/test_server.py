@@ -6,7 +6,6 @@ import sys
 from tests.contract.server import SIMULATOR
 
 EXEC = f'exec {shlex.join(SIMULATOR)} "$@"\n'
-SIM = {"step_ms": 10}
 
 
 def wrapper(workspace, script):
@@ -32,7 +31,7 @@ def test_a_download_is_not_start_time_and_the_revision_is_recorded(workspace):
     )
     workspace.env["HF_HUB_CACHE"] = str(cache.parent)
     engine = {"command": wrapper(workspace, f"{shlex.quote(sys.executable)} download.py"), "start_timeout_s": 5}
-    done = workspace.run("run", workspace.study(sim=SIM, engine=engine))
+    done = workspace.run("run", workspace.study(engine=engine))
     assert "baseline: downloading" in done.stderr
     assert workspace.json("status", "s")["setup"]["model_revision"] == "c0ffee"
 
@@ -40,7 +39,9 @@ def test_a_download_is_not_start_time_and_the_revision_is_recorded(workspace):
 def test_a_taken_port_or_a_refused_optional_flag_is_not_the_configs_fault(workspace):
     script = """\
 [ -e tried ] || { touch tried; echo "OSError: [Errno 98] Address already in use"; exit 1; }
-case "$*" in *--per-request-spec*) echo "vllm: error: unrecognized arguments: --per-request-spec-decode-metrics"; exit 2;; esac"""
-    result = workspace.json("run", workspace.study(sim=SIM, engine={"command": wrapper(workspace, script)}))
+case "$*" in *--per-request-spec*)
+    echo "vllm: error: unrecognized arguments: --per-request-spec-decode-metrics summary"; exit 2;;
+esac"""
+    result = workspace.json("run", workspace.study(engine={"command": wrapper(workspace, script)}))
     assert [trial["state"] for trial in result["trials"]] == ["complete", "complete"]
     assert result["trials"][1]["loads"]["only"]["acceptance_length"] > 1

@@ -152,12 +152,12 @@ def test_a_client_that_is_held_up_says_so(workspace, load):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=lambda number: number.name)
 def test_senders_end_with_the_command(workspace, number):
-    with scripted(lambda body: [60]) as (url, seen):
-        with workspace.started("replay", workspace.trace(rows(2)), "--url", url) as process:
-            eventually(lambda: seen)
-            (sender,) = psutil.Process(process.pid).children()
-            os.killpg(process.pid, number)
-            eventually(lambda: not is_running(sender), timeout_s=20)
+    trace = workspace.trace(rows(2))
+    with scripted(lambda body: [60]) as (url, seen), workspace.started("replay", trace, "--url", url) as process:
+        eventually(lambda: seen)
+        (sender,) = psutil.Process(process.pid).children()
+        os.killpg(process.pid, number)
+        eventually(lambda: not is_running(sender), timeout_s=20)
     assert "Traceback" not in (workspace.folder / "background.log").read_text()
 
 

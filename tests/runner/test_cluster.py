@@ -30,7 +30,7 @@ def test_a_trial_gets_the_gpus_that_it_reserved(workspace, cluster):
     address, credentials = cluster
     workspace.env |= credentials
     engine = {"gpus": None, "accelerator": "H100", "args": ["-tp", "2"]}
-    result = workspace.json("run", workspace.study(sim={"step_ms": 10}, engine=engine), "--ray-address", address)
+    result = workspace.json("run", workspace.study(engine=engine), "--ray-address", address)
     assert (result["verdict"], result["setup"]["gpus"]) == ("enable", 2)
     (visible,) = {start["env"]["CUDA_VISIBLE_DEVICES"] for start in workspace.events("start")}
     assert len(visible.split(",")) == 2

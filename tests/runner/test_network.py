@@ -21,7 +21,7 @@ def traced(folder):
 
 def test_a_study_stays_on_loopback(tmp_path):
     workspace, log = traced(tmp_path)
-    workspace.run("run", workspace.study(sim={"step_ms": 10, "prefill_ms": 500}))
+    workspace.run("run", workspace.study(sim={"prefill_ms": 500}))
     calls = log.read_text()
     assert {address.is_loopback for address in addresses(calls)} == {True}
     assert "htons(53)" not in calls

@@ -3,7 +3,6 @@
 import contextlib
 import socket
 import subprocess
-import sys
 import tempfile
 import time
 import uuid
@@ -17,6 +16,7 @@ from tuner.engine.logs import cause_in, read_log
 from tuner.engine.machine import Machine
 from tuner.engine.memory import MemoryPeak
 from tuner.engine.tree import MARKER, ProcessTree
+from tuner.engine.watchdog import Watchdog
 from tuner.errors import SpectuneError
 from tuner.study.schema import Engine
 from tuner.study.secrets import hide_secrets
@@ -56,13 +56,7 @@ class Server:
             stderr=subprocess.STDOUT,
             start_new_session=True,
         )
-        self._watchdog = subprocess.Popen(
-            [sys.executable, "-P", "-m", "tuner.engine.watchdog", str(self._process.pid), marker],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
+        self._watchdog = Watchdog(self._process.pid, marker)
         self._tree = ProcessTree(self._process.pid, marker)
         self.memory = MemoryPeak(self._tree, machine.gpus)
 
@@ -106,8 +100,7 @@ class Server:
     def stop(self) -> None:
         self._tree.end(_STOP_GRACE_S)
         self._process.wait()
-        if self._watchdog.returncode is None:
-            self._watchdog.communicate(b"stopped")
+        self._watchdog.dismiss()
 
 
 def _free_port() -> int:

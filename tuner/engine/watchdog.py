@@ -1,21 +1,37 @@
-"""End an engine whose owner died: `watchdog LEADER MARKER`, with a pipe from the owner as standard input.
+"""End a process tree whose owner has died.
 
-Ray kills a worker's direct children along with it, so the watchdog moves itself one level down.
+The watchdog is a process that waits for a pipe from the owner to close. Ray kills a worker's direct children along
+with it, so the watchdog moves itself one level down.
 """
 
 import os
 import select
+import subprocess
 import sys
 
 from tuner.engine.tree import ProcessTree
 
 
+class Watchdog:
+    def __init__(self, leader: int, marker: str) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, str(leader), marker],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+
+    def dismiss(self) -> None:
+        """For an owner that has ended the tree itself."""
+        if self._process.returncode is None:
+            self._process.communicate(b"dismissed")
+
+
 def _watch(tree: ProcessTree) -> None:
-    while True:
+    tree.members()
+    while not select.select([sys.stdin], [], [], 2)[0]:
         tree.members()
-        if select.select([sys.stdin], [], [], 2)[0]:
-            break
-    # An owner that has stopped the engine itself says so before it closes the pipe.
     if not sys.stdin.buffer.read():
         tree.end(grace_s=2)
 

@@ -10,10 +10,9 @@ from tuner.workload.spool import Spool
 # It repeats itself, so that lookup proposers draft too.
 _PROMPT = "Copy this list and continue it.\n" + "".join(f"Shelf {n} holds {n + 2} boxes.\n" for n in range(1, 5))
 _MAX_STREAMS = 4
-_DEADLINE_S = 300.0
 
 
-def warm_up_plans(plans: list[LoadPlan], bodies: Spool) -> list[LoadPlan]:
+def warm_up_plans(plans: list[LoadPlan], bodies: Spool, deadline_s: float) -> list[LoadPlan]:
     """One request alone for each route and kind of sampling that the loads use, then a few at once."""
     kinds = {(send.request.chat, send.request.temperature == 0): send.request for plan in plans for send in plan.sends}
     examples = list(kinds.values())
@@ -23,7 +22,7 @@ def warm_up_plans(plans: list[LoadPlan], bodies: Spool) -> list[LoadPlan]:
         LoadPlan(
             [Send(position, _request(like, f"{size}.{position}", bodies)) for position, like in enumerate(likes)],
             concurrency=size,
-            deadline_s=_DEADLINE_S,
+            deadline_s=deadline_s,
         )
         for size, likes in rounds
     ]

@@ -11,6 +11,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import psutil
+
+from tuner.engine.watchdog import Watchdog
 from tuner.errors import SpectuneError
 
 _ALWAYS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
@@ -26,7 +29,7 @@ def embedded_environment(folder: Path) -> dict[str, str]:
     # A head asks the cloud providers' metadata services where it runs, unless this file is in its HOME.
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
     private = {"HOME": str(folder), "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    return {**_ALWAYS, **_LOOPBACK, **private, "RAY_worker_niceness": "0"}
+    return {**_ALWAYS, **_LOOPBACK, **private, "RAY_worker_niceness": "0", "RAY_enable_metrics_collection": "0"}
 
 
 @contextlib.contextmanager
@@ -47,6 +50,7 @@ def connected(address: str | None) -> Iterator[None]:
         stack.enter_context(_environment(variables))
         import ray
 
+        watchdogs = stack.enter_context(contextlib.ExitStack())
         stack.callback(ray.shutdown)
         on_terminate = signal.getsignal(signal.SIGTERM)
         try:
@@ -57,6 +61,11 @@ def connected(address: str | None) -> Iterator[None]:
             raise SpectuneError(f"{what}: {str(error).strip().splitlines()[0]}") from None
         # Ray replaces the handler with one that exits at once.
         signal.signal(signal.SIGTERM, on_terminate)
+        # If this process is killed, Ray's agents would linger for a minute.
+        for child in psutil.Process().children():
+            with contextlib.suppress(psutil.Error):
+                if child.name() == "raylet":
+                    watchdogs.callback(Watchdog(child.pid, marker=secrets.token_hex()).dismiss)
         yield
 
 

@@ -28,6 +28,7 @@ from tuner.workload.spool import Spool
 _START_ATTEMPTS = 3
 _LOAD_ATTEMPTS = 3
 _IDLE_WAIT_S = 30
+_WARM_UP_S = 300
 
 
 @dataclass(frozen=True)
@@ -139,7 +140,8 @@ class TrialRun:
             self._enter(Phase("warming up"))
             server.check("during warm-up")
 
-        for plan in warm_up_plans(list(self._plans.values()), self._job.bodies):
+        deadline_s = min(_WARM_UP_S, self._job.spec.engine.start_timeout_s)
+        for plan in warm_up_plans(list(self._plans.values()), self._job.bodies, deadline_s):
             on_progress(0)
             done = replay(
                 target, plan, self._job.bodies, salt="warm-up", processes=1, limits={}, on_progress=on_progress

@@ -1,0 +1,1 @@
+"""Speed and memory, measured in one run. docs/benchmarks.md has the current figures."""
