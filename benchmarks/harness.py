@@ -1,5 +1,6 @@
 """Start the servers and the clients that the benchmarks compare."""
 
+import itertools
 import json
 import os
 import resource
@@ -31,12 +32,15 @@ def metronome(ttft_ms, step_ms, mode):
 
 
 def write_trace(folder, prompts, max_tokens):
-    """The prompts as a native trace, in the form in which `vllm bench serve` sends them."""
+    """The prompts as a native trace, as `vllm bench serve` would send them. `max_tokens` may be a list."""
+    limits = itertools.cycle(max_tokens if isinstance(max_tokens, list) else [max_tokens])
     path = folder / "trace.jsonl"
     with path.open("w") as trace:
         for prompt in prompts:
             messages = [{"role": "user", "content": [{"type": "text", "text": prompt}]}]
-            trace.write(json.dumps({"body": {"messages": messages, "temperature": 0, "max_tokens": max_tokens}}) + "\n")
+            trace.write(
+                json.dumps({"body": {"messages": messages, "temperature": 0, "max_tokens": next(limits)}}) + "\n"
+            )
     return path
 
 

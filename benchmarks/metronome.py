@@ -1,14 +1,18 @@
 """A server with known timings, cheap enough to stay on time at 1,000 streams: `metronome PORT TTFT_MS STEP_MS MODE`.
 
 It sends `max_tokens` one-token chunks in vLLM's chat format. In the mode `staggered` each stream keeps its own clock;
-in `lockstep` all streams get their chunk at the same moment, as from one batch.
+in `lockstep` all streams get their chunk at the same moment, as from one batch. A burst takes time to write, so /gaps
+gives the gaps between its writes as they really were.
 """
 
 import asyncio
 import json
 import math
 import resource
+import statistics
 import sys
+import time
+from collections import deque
 
 import uvloop
 
@@ -17,6 +21,7 @@ START = b'{"id":"chatcmpl-0123456789abcdef","object":"chat.completion.chunk","cr
 CHOICE = b'"choices":[{"index":0,"delta":%s,"logprobs":null,"finish_reason":%s,"token_ids":null}]'
 USAGE = b',"usage":{"prompt_tokens":20,"total_tokens":%d,"completion_tokens":%d}'
 MODELS = json.dumps({"data": [{"id": "metronome", "root": "metronome"}]}).encode()
+GAPS_S = deque(maxlen=1_000_000)
 
 
 def frame(data):
@@ -39,9 +44,11 @@ class Connection(asyncio.Protocol):
             return
         self.received = b""
         if not head.startswith(b"POST"):
-            status = b"200 OK" if head.startswith((b"GET /v1/models", b"GET /health")) else b"404 Not Found"
-            headers = b"Content-Type: application/json\r\nContent-Length: %d" % len(MODELS)
-            self.transport.write(b"HTTP/1.1 %s\r\n%s\r\n\r\n%s" % (status, headers, MODELS))
+            route = head.split()[1]
+            status = b"200 OK" if route in (b"/v1/models", b"/health", b"/gaps") else b"404 Not Found"
+            page = json.dumps(statistics.quantiles(GAPS_S, n=100)).encode() if route == b"/gaps" else MODELS
+            headers = b"Content-Type: application/json\r\nContent-Length: %d" % len(page)
+            self.transport.write(b"HTTP/1.1 %s\r\n%s\r\n\r\n%s" % (status, headers, page))
             return
         request = json.loads(body)
         self.tokens = request.get("max_tokens") or request["max_completion_tokens"]
@@ -65,6 +72,10 @@ class Connection(asyncio.Protocol):
             data += chunk(b'"choices":[]', number, True) + frame(b"[DONE]") + b"0\r\n\r\n"
         else:
             self.loop.call_at(self.first_at + number * STEP_S, self.send, number + 1)
+        now = time.monotonic()
+        if number > 1:
+            GAPS_S.append(now - self.written)
+        self.written = now
         self.transport.write(data)
 
 

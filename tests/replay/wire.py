@@ -30,11 +30,17 @@ WHOLE = [ROLE, chunk(1, content="a"), chunk(5, "stop", content="b c d e"), final
 
 
 @contextmanager
-def scripted(script):
-    """`script(body)` gives the pieces to send, pauses in seconds among them; or a status and a body."""
+def scripted(script, *, chunked=False, tls=None):
+    """`script(body)` gives the pieces to send, pauses in seconds among them; or a status and a body.
+
+    With `chunked` the pieces carry their own HTTP chunk framing, and the connection stays open unless one is None.
+    """
     seen = []
 
     class Handler(BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1" if chunked else "HTTP/1.0"
+        disable_nagle_algorithm = True
+
         def do_GET(self):
             found = self.path == "/v1/models"
             cards = [{"id": "adapter", "parent": "base"}, {"id": "base", "parent": None}]
@@ -43,17 +49,23 @@ def scripted(script):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             record = {"route": self.path, "body": body, "headers": dict(self.headers), "at": time.monotonic()}
-            seen.append(record)
+            seen.append(record | {"port": self.client_address[1]})
             answer = script(body)
             self.reply(*(answer if isinstance(answer, tuple) else (200, answer)))
-            record["until"] = time.monotonic()
 
         def reply(self, status, pieces):
             with suppress(ConnectionError):
                 self.send_response(status)
+                framed = chunked and self.command == "POST"
+                self.send_header(*(("Transfer-Encoding", "chunked") if framed else ("Connection", "close")))
                 self.end_headers()
                 for piece in pieces:
-                    self.wfile.write(piece) if isinstance(piece, bytes) else time.sleep(piece)
+                    if piece is None:
+                        self.close_connection = True
+                    elif isinstance(piece, bytes):
+                        self.wfile.write(piece)
+                    else:
+                        time.sleep(piece)
 
         def log_message(self, *_):
             pass
@@ -62,8 +74,10 @@ def scripted(script):
         request_queue_size = 1024
 
     with Server(("127.0.0.1", 0), Handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}", seen
+            yield f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}", seen
         finally:
             server.shutdown()

@@ -11,6 +11,7 @@ import msgspec
 from tuner.replay.answer import Answer
 from tuner.replay.protocol import Job
 from tuner.replay.refusal import classify, error_in
+from tuner.replay.tap import read_stamped
 from tuner.study.timing import Timing
 from tuner.workload.request import Send
 from tuner.workload.spool import read_span
@@ -64,7 +65,7 @@ class Client:
                 timing.outcome, timing.error = classify(f"{type(error).__name__}: {error}", None, body)
         else:
             if answer.error is None:
-                _complete(timing, answer)
+                _complete(timing, answer, self._origin)
             else:
                 timing.outcome, timing.error = classify(answer.error, status, body)
         timing.end_s = self.now()
@@ -79,10 +80,8 @@ class Client:
             if response.status != 200:
                 answer.error = error_in(await response.read()) or "no message"
                 return response.status
-            read, feed, clock, origin = response.content.readany, answer.feed, time.monotonic, self._origin
-            while piece := await read():
-                feed(piece, clock() - origin)
-        answer.close(self.now())
+            await read_stamped(response, answer.feed, phase=send.position)
+        answer.close(time.monotonic())
         return None
 
     def _body(self, send: Send) -> dict[str, Any]:
@@ -98,9 +97,10 @@ class Client:
         }
 
 
-def _complete(timing: Timing, answer: Answer) -> None:
+def _complete(timing: Timing, answer: Answer, origin: float) -> None:
     timing.outcome = "completed"
-    timing.first_token_s, timing.last_token_s = answer.first_token_s, answer.last_token_s
+    if answer.first_token_s is not None and answer.last_token_s is not None:
+        timing.first_token_s, timing.last_token_s = answer.first_token_s - origin, answer.last_token_s - origin
     timing.prompt_tokens, timing.output_tokens = answer.prompt_tokens, answer.output_tokens
     timing.tpot_s, timing.gaps, timing.counted = answer.tpot_s, answer.gaps, answer.counted
     counts: list[Any] = [

@@ -1,0 +1,109 @@
+"""Read a streamed response by stamping its bytes as they arrive, and parsing them later in batches.
+
+Waking a task and running two parsers for every chunk costs more than reading it, and delays the stamps of every
+other stream in the same step.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import cast
+
+import aiohttp
+
+BATCH = 32
+_DELAY_S = 0.03
+# An event at the end of an HTTP chunk. A response cannot end this way, so nothing waits for such a read.
+_MID_STREAM = b"\n\n\r\n"
+
+
+async def read_stamped(response: aiohttp.ClientResponse, feed: Callable[[bytes, float], None], phase: int) -> None:
+    """Pass the body to `feed` in pieces, each with its time of arrival on the monotonic clock.
+
+    Streams with different values of `phase` parse their batches at different steps.
+    """
+    content = response.content
+    while piece := content.read_nowait():
+        feed(piece, time.monotonic())
+    transport = response.connection and response.connection.transport
+    plain_chunks = response.headers.get("Transfer-Encoding") == "chunked" and "Content-Encoding" not in response.headers
+    if transport and plain_chunks and not content.is_eof():
+        tap = _Tap(transport, content, feed, phase % BATCH)
+        try:
+            await tap.ended
+        finally:
+            tap.remove()
+    while piece := await content.readany():
+        feed(piece, time.monotonic())
+
+
+class _Tap(asyncio.Protocol):
+    """Stands between the socket and aiohttp, until the response ends."""
+
+    def __init__(
+        self,
+        transport: asyncio.Transport,
+        content: aiohttp.StreamReader,
+        feed: Callable[[bytes, float], None],
+        phase: int,
+    ) -> None:
+        self._loop = asyncio.get_running_loop()
+        self.ended = self._loop.create_future()
+        self._transport, self._content, self._feed = transport, content, feed
+        self._inner = cast(asyncio.Protocol, transport.get_protocol())
+        self._held: list[tuple[bytes, float]] = []
+        self._batch, self._delay_s = 1 + phase, _DELAY_S * (1 + phase / BATCH)
+        self._timer: asyncio.TimerHandle | None = None
+        self._removed = False
+        transport.set_protocol(self)
+
+    def data_received(self, data: bytes) -> None:
+        held = self._held
+        held.append((data, time.monotonic()))
+        if not data.endswith(_MID_STREAM):
+            self._flush()
+        elif len(held) == self._batch:
+            # Not now, while the other streams' chunks of this step are waiting to be stamped.
+            self._timer = self._loop.call_later(self._delay_s, self._flush)
+
+    def eof_received(self) -> bool | None:
+        self._flush()
+        self.remove()
+        return self._inner.eof_received()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._flush()
+        self.remove()
+        self._inner.connection_lost(exc)
+
+    def pause_writing(self) -> None:
+        self._inner.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._inner.resume_writing()
+
+    def remove(self) -> None:
+        if not self._removed:
+            self._removed = True
+            self._held.clear()
+            self._transport.set_protocol(self._inner)
+        if not self.ended.done():
+            self.ended.set_result(None)
+
+    def _flush(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        held, self._held, self._batch = self._held, [], BATCH
+        receive, content, feed = self._inner.data_received, self._content, self._feed
+        for data, moment in held:
+            size, _, rest = data.partition(b"\r\n")
+            # A read that is exactly one HTTP chunk leaves the parser's state as it was, so aiohttp need not see it.
+            if size == b"%x" % (len(rest) - 2) and rest.endswith(_MID_STREAM):
+                feed(rest[:-2], moment)
+                continue
+            receive(data)
+            while not content.exception() and (piece := content.read_nowait()):
+                feed(piece, moment)
+        # aiohttp has put the connection back in its pool, so the tap must be gone before anyone takes it.
+        if content.is_eof() or content.exception():
+            self.remove()
