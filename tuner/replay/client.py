@@ -7,6 +7,7 @@ from typing import Any
 
 import aiohttp
 import msgspec
+from aiohttp.http import HttpProcessingError
 
 from tuner.replay.answer import Answer
 from tuner.replay.protocol import Job
@@ -57,7 +58,7 @@ class Client:
         try:
             async with asyncio.timeout(min(limits) - sent_s if limits else None):
                 status = await self._stream(send, payload, answer)
-        except (aiohttp.ClientError, OSError) as error:
+        except (aiohttp.ClientError, HttpProcessingError, OSError) as error:
             # A connection's own time-out carries an errno; ours does not.
             if type(error) is TimeoutError and error.errno is None:
                 timing.error = "not finished in time"

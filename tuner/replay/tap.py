@@ -33,6 +33,9 @@ async def read_stamped(response: aiohttp.ClientResponse, feed: Callable[[bytes, 
             await tap.ended
         finally:
             tap.remove()
+        # After a framing error aiohttp closes the connection and tells the reader nothing.
+        if not (content.is_eof() or content.exception()):
+            raise aiohttp.ClientPayloadError("the response broke off")
     while piece := await content.readany():
         feed(piece, time.monotonic())
 
