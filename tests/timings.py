@@ -31,7 +31,7 @@ def failure(position, outcome="error", start_s=0.0, end_s=0.001):
 def summary(timings, concurrency=None, idle_s=None, limits=None, lengths=None, requests=None):
     requests = requests or [Request(each.line, (0, 0), chat=True) for each in timings]
     plan = LoadPlan(
-        [Send(each.position, request) for each, request in zip(timings, requests, strict=True)], concurrency
+        [Send(each.position, request, each.due_s) for each, request in zip(timings, requests, strict=True)], concurrency
     )
     replayed = Replayed(limits or {})
     replayed.add(Report(list(timings), idle_s=idle_s))

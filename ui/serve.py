@@ -14,6 +14,9 @@ _SETTINGS = [
     "--server.fileWatcherType=none",
     "--browser.gatherUsageStats=false",
     "--client.toolbarMode=viewer",
+    # The default red would make the chosen row look like a failure.
+    "--theme.light.primaryColor=#1c6dd0",
+    "--theme.dark.primaryColor=#5ba3f5",
 ]
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 import os
 import signal
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from tests.contract.server import eventually, is_running
@@ -75,3 +77,18 @@ def test_a_study_goes_on_with_a_larger_budget_but_not_with_other_conditions(work
     workspace.trace(rows(40))
     result = workspace.json("run", workspace.study(budget={"starts": 4}, **keys))
     assert len({str(trial["speculative_config"]) for trial in result["trials"]}) == len(workspace.events("start")) == 4
+
+
+@pytest.mark.parametrize("name", ["raylet", "sleep"], ids=["while Ray starts", "while the engine gives its version"])
+def test_a_run_that_is_stopped_early_leaves_no_process(workspace, name):
+    def family_with_it():
+        with suppress(psutil.Error):
+            family = descendants(process.pid)
+            return any(member.name() == name for member in family) and family
+
+    study = workspace.study(engine={"command": ["sh", "-c", "sleep 300; :"]})
+    with workspace.started("run", study) as process:
+        family = eventually(family_with_it, timeout_s=120)
+        process.terminate()
+        assert process.wait(60) == 130
+        eventually(lambda: not any(map(is_running, family)))

@@ -34,6 +34,11 @@ def test_figures_are_deltas_summed_over_engines():
     assert (metrics["kv_cache_tokens"], after.kv_usage, metrics["preemptions"]) == (320, 0.75, None)
 
 
+def test_drafts_shorter_than_the_depth_are_not_rejections():
+    assert server_metrics(page(0, [0] * 4), page(10, [10, 10, 0, 0]))["step_rejection_rate"] == 0
+    assert server_metrics(page(0, [0] * 4), page(10, [10, 5, 3, 2]))["step_rejection_rate"] is None
+
+
 def test_a_reset_or_a_missed_reading_is_not_measured():
     for before in (page(500, [400, 300]), parse_reading(None)):
         metrics = server_metrics(before, page(110, [90, 60]))

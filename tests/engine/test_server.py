@@ -1,9 +1,11 @@
 """Starting an engine, through small wrappers around the simulator."""
 
+import json
 import shlex
 import sys
 
 from tests.contract.server import SIMULATOR
+from tests.support import ngram
 
 EXEC = f'exec {shlex.join(SIMULATOR)} "$@"\n'
 
@@ -45,3 +47,20 @@ esac"""
     result = workspace.json("run", workspace.study(engine={"command": wrapper(workspace, script)}))
     assert [trial["state"] for trial in result["trials"]] == ["complete", "complete"]
     assert result["trials"][1]["loads"]["only"]["acceptance_length"] > 1
+
+
+def test_a_baseline_that_speculates_is_no_baseline(workspace):
+    script = f"""set -- "$@" --speculative-config '{json.dumps(ngram(2))}'"""
+    done = workspace.run("run", workspace.study(engine={"command": wrapper(workspace, script)}), status=1)
+    assert "the baseline speculates" in done.stderr
+
+
+def test_a_model_that_changes_stops_the_study_and_blames_no_config(workspace):
+    (workspace.folder / "weights").mkdir()
+    script = 'case "$*" in *ngram*) echo {} > weights/config.json;; esac'
+    study = workspace.study(
+        model="weights", engine={"command": wrapper(workspace, script)}, search_space=[ngram([1, 2])]
+    )
+    result = workspace.json("run", study, status=1)
+    assert "the model is now revision folder:" in result["reason"]
+    assert [trial["state"] for trial in result["trials"]] == ["complete", "interrupted"]

@@ -146,10 +146,16 @@ def test_errors_are_told_apart(error, status, outcome):
 
 
 @pytest.mark.parametrize(
-    "message", ["bad value: the patient's name is on file", "[{'msg': 'bad value', 'input': 'the'}]"]
+    "message",
+    [
+        "bad value in a request: [101, 7, 9]",
+        "bad value: '\\u60a3\\u8005'",
+        "bad value at this place: the patient's name is on file",
+        "[{'msg': 'bad value', 'input': 'the'}]",
+    ],
 )
 def test_an_error_does_not_carry_the_prompt(message):
     body = {"messages": [{"role": "user", "content": "the patient's\nname is on file"}]}
     _, text = classify({"message": message}, 400, body)
     assert "bad value" in text
-    assert "the" not in text
+    assert not any(word in text for word in ("the", "patient", "101", "u60a3"))

@@ -74,6 +74,13 @@ def test_the_turns_of_a_session_go_in_order(workspace, load):
         assert [text_of(each["body"]) for each in turns] == [f"{name}{turn}" for turn in range(3)]
         assert all(later["at"] - earlier["at"] >= 0.2 for earlier, later in itertools.pairwise(turns))
     assert metrics["peak_in_flight"] == 2
+    assert any("only 2 of 6 streams" in each or "4 turns waited" in each for each in metrics["warnings"])
+
+
+def test_sessions_do_not_hide_an_overload(workspace):
+    trace = [row | {"session": number % 3} for number, row in enumerate(rows(30, gap_s=0.01))]
+    with scripted(lambda body: [0.15, *WHOLE]) as (url, _):
+        assert replay(workspace, url, trace, "--speed", 1)["saturated"] is True
 
 
 @pytest.mark.parametrize("load", [["--concurrency", 150], ["--rate", 1000]], ids=lambda load: load[0])

@@ -62,8 +62,42 @@ def test_ramp_up_and_drain_do_not_distort_a_closed_loop(streams, slots, count, s
     lengths = [draws.choice([20, 50, 400]) for _ in range(count - 1)] + [3000]
     metrics = closed_loop(lengths, streams, slots)
     assert metrics["output_tokens_per_s"] == approx(100 * slots, rel=0.02)
+    assert metrics["requests_per_s"] == approx(100 * slots * count / sum(lengths), rel=0.02)
     assert (metrics["completed"], metrics["output_tokens"], metrics["steady"]) == (count, sum(lengths), True)
     assert closed_loop([50] * count, streams, slots)["requests_per_s"] == approx(2 * slots, rel=0.02)
+
+
+@pytest.mark.parametrize("count", [16, 21, 64])
+def test_a_closed_loop_weighs_slow_requests_fully_and_ignores_the_faster_steps_of_its_drain(count):
+    """Short answers come five tokens to a step and long ones one; steps halve once the first stream is idle."""
+    draws = random.Random(count)
+    kinds = [draws.choice([(10, 5), (300, 1)]) for _ in range(count)]
+    free, starts = [0.0] * 8, []
+    for steps, _ in kinds:
+        starts.append(heapq.heappop(free))
+        heapq.heappush(free, starts[-1] + steps * 0.01)
+    timings = [
+        timing(
+            n, start_s, 0.01, [(0.01 if start_s + step * 0.01 < free[0] else 0.005, size) for step in range(1, steps)]
+        )
+        for n, (start_s, (steps, size)) in enumerate(zip(starts, kinds, strict=True))
+    ]
+    metrics = summary(timings, concurrency=8, idle_s=free[0]).metrics
+    assert metrics["requests_per_s"] == approx(8 * count / sum(steps * 0.01 for steps, _ in kinds), rel=0.02)
+
+
+def test_below_saturation_every_config_completes_what_arrives():
+    for ttft_s in (0.1, 1.5):
+        assert summary([timing(n, n * 0.1, ttft_s) for n in range(20)]).metrics["requests_per_s"] == approx(10)
+    assert summary([timing(n, 0, 1.91) for n in range(20)]).metrics["requests_per_s"] == approx(10)
+
+
+def test_a_mild_overload_and_shed_requests_are_saturation():
+    mild = summary([timing(n, n, ttft_s=0.05 + n * 0.05) for n in range(120)]).metrics
+    assert (mild["saturated"], mild["requests_per_s"]) == (True, approx(1 / 1.05, rel=0.01))
+    shed = failure(1)
+    shed.error = "HTTP 503: busy"
+    assert summary([timing(0), shed]).metrics["saturated"]
 
 
 def test_a_closed_loop_too_short_for_a_steady_rate_says_so():

@@ -35,7 +35,7 @@ def configs(trials):
 @pytest.mark.parametrize("strategy", ["grid", "tpe", "guided"])
 def test_each_config_is_proposed_once_even_if_it_fails(strategy):
     storage = optuna.storages.InMemoryStorage()
-    study = spec(search_space=SPACE, strategy=strategy, constraints=[{"metric": "e2e_p50_ms", "max": 400}])
+    study = spec(search_space=SPACE, strategy=strategy, seed=2**40, constraints=[{"metric": "e2e_p50_ms", "max": 400}])
     tried = configs(
         search(study, lambda each: each.get("model") != "b" and 1 / each["num_speculative_tokens"], storage=storage)
     )

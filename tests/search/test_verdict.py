@@ -58,6 +58,11 @@ def test_candidates_that_never_ran_or_were_throttled_are_no_evidence():
     throttled.state, throttled.reason = "disqualified", disqualification("a", throttled.loads["a"], None)
     assert "the client throttled" in throttled.reason
     assert verdict([steady(0, 1), failed, throttled]) == ("inconclusive", None)
+    found = decide(spec(), judged(spec(), steady(0, 1), failed, throttled, steady(3, 2)))
+    assert (found.name, found.summary.endswith("2 of 3 candidates could not be measured (ngram).")) == (
+        "leave_off",
+        True,
+    )
 
 
 @pytest.mark.parametrize("metric", OBJECTIVE_METRICS)

@@ -53,4 +53,7 @@ def test_secrets_are_hidden_and_nothing_else():
     assert "secret" not in clean.model_dump_json()
     assert clean.args[3:] == ["-tp", "2", "--hf_token=<hidden>", "--max-num-batched-tokens", "9"]
     assert clean.env["TOKENIZERS_PARALLELISM"] == "false"
+    extra = '{"aws_secret_access_key": "secret-6", "url": "https://secret-7@host/a", "threads": "4"}'
+    hidden = without_secrets(Engine(args=["--model-loader-extra-config", extra])).args[1]
+    assert hidden == '{"aws_secret_access_key": "<hidden>", "url": "https://<hidden>@host/a", "threads": "4"}'
     assert hide_secrets("keys: ['secret-2'] 2", engine) == "keys: ['<hidden>'] 2"

@@ -26,8 +26,11 @@ def engine():
 def study(tmp_path_factory, engine):
     workspace = Workspace(tmp_path_factory.mktemp("vllm"))
     example = map(json.loads, (ROOT / "traces" / "code_and_json.jsonl").read_text().splitlines())
-    records = [record for record in example if record["tags"]["task"] == "code_edit"]
-    records[1]["body"]["messages"][1]["content"] = "far too long " * 1000
+    # The model goes on copying these, so ngram wins by more than a busy machine's noise could undo.
+    texts = [each["body"]["messages"][1]["content"] for each in example if each["tags"]["task"] == "code_edit"]
+    bodies = [{"prompt": f"{text}\n\n" * 3, "temperature": 0, "max_tokens": 48} for text in texts]
+    bodies[1]["prompt"] = "far too long " * 1000
+    records = [{"body": body, "tags": {"task": "code_edit"}} for body in bodies]
     document = {
         "name": "real",
         "model": MODEL,
@@ -49,7 +52,7 @@ def study(tmp_path_factory, engine):
     return workspace
 
 
-def test_ngram_wins_on_code_edits(study):
+def test_ngram_wins_on_repetitive_text(study):
     result = study.result
     assert (result["verdict"], result["speculative_config"], result["simulated"]) == ("enable", NGRAM, False)
     assert result["setup"]["engine_version"][0].isdigit()

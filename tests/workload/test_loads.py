@@ -60,15 +60,21 @@ def test_any_trace_gives_every_load_requests_and_none_twice(times, explicit):
 
 
 def test_default_loads_skip_the_idle_night_and_find_the_peak():
-    night = [n * 60.0 for n in range(400)]
+    night = [n * 60.0 for n in range(0, 400, 2)]
     day = [24_000 + n / 2 for n in range(2400)]
     rush = [25_200 + n / 10 for n in range(1200)]
     requests = trace([*night, *day, *rush, 26_000])
     loads, how = default_loads(requests)
     plans = plan_loads(loads, requests, seed=0)
-    assert [len(plans[name].sends) for name in ("low", "medium", "peak")] == [2, 240, 1200]
+    assert [len(plans[name].sends) for name in ("low", "medium", "peak")] == [240, 240, 1200]
     assert (plans["capacity"].concurrency, repeated_requests(plans)) == (64, 0)
     assert "medium 2, peak 10" in how
+
+
+def test_a_rush_at_the_very_end_is_the_peak_and_if_it_holds_most_requests_the_medium_too():
+    requests = trace([*(n * 10.0 for n in range(48)), *(480 + n / 10 for n in range(1150))])
+    plans = plan_loads(default_loads(requests)[0], requests, seed=0)
+    assert [len(plans[name].sends) for name in ("medium", "peak")] == [1150, 1150]
 
 
 def test_default_loads_without_times_are_closed_loops():

@@ -56,6 +56,7 @@ def test_files_as_people_save_them(tmp_path, content):
     ("second", "message"),
     [
         ('{"body": {"prompt": "a"', "not valid JSON"),
+        ("[", "this starts a JSON array"),
         ("[1]", "not a JSON object"),
         ("[" * 100_000, "nested too deeply"),
         ('{"time": 1, "body": "text"}', "`body` is not a JSON object"),

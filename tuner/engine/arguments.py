@@ -14,10 +14,10 @@ PER_REQUEST_FLAG = "--per-request-spec-decode-metrics"
 
 _QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 _CHOSEN = "spectune sets the speculative config for each trial; move it to `search_space`"
-_LOOPBACK = "spectune runs each trial on a free loopback port; remove it"
+_LOOPBACK = "spectune runs each trial over plain HTTP on a free loopback port; remove it"
 _RESERVED = {
     **dict.fromkeys(("--speculative-config", "-sc", "--spec-method", "--spec-model", "--spec-tokens"), _CHOSEN),
-    **dict.fromkeys(("--host", "--port", "--uds"), _LOOPBACK),
+    **dict.fromkeys(("--host", "--port", "--uds", "--ssl-keyfile", "--ssl-certfile"), _LOOPBACK),
     PER_REQUEST_FLAG: "it stops the baseline from starting, and spectune adds it where it works; remove it",
 }
 _PARALLEL_FLAGS = (
@@ -28,13 +28,18 @@ _PARALLEL_FLAGS = (
 
 
 def check_arguments(engine: Engine) -> None:
-    if engine.command[-1] == "serve":
-        raise PlacedError(("engine", "command"), "spectune adds `serve` and the model itself; remove `serve`")
+    if "serve" in engine.command[1:]:
+        raise PlacedError(("engine", "command"), "spectune adds `serve` and the model itself; remove them")
+    if "CUDA_VISIBLE_DEVICES" in engine.env and engine.gpus != 0:
+        message = "this would override the GPUs that Ray reserves; set it in the shell that runs spectune instead"
+        raise PlacedError(("engine", "env", "CUDA_VISIBLE_DEVICES"), message)
+    if engine.gpus and engine.gpus < (needed := gpus_needed(engine.args)):
+        raise PlacedError(("engine", "gpus"), f"the parallel sizes in `engine.args` need {needed} GPUs; raise it")
     for position, argument in enumerate(engine.args):
         place, name = ("engine", "args", position), flag_name(argument).partition(".")[0]
         if name in _RESERVED:
             raise PlacedError(place, f"`{name}` cannot be used here: {_RESERVED[name]}")
-        if re.match(r"--[\w-]+\s", argument):
+        if re.match(r"--?[a-z][\w-]*\s", argument):
             raise PlacedError(place, "a flag and its value are one item here; separate them with a comma")
 
 

@@ -78,6 +78,7 @@ def server_metrics(before: Reading, after: Reading) -> Metrics:
         return ratio(delta(f"{histogram}_seconds_sum"), delta(f"{histogram}_seconds_count"), 1000)
 
     drafts, accepted = delta("spec_decode_num_drafts_total"), delta("spec_decode_num_accepted_tokens_total")
+    proposed = delta("spec_decode_num_draft_tokens_total")
     per_draft = ratio(accepted, drafts)
     prefill_s, decode_s = delta("request_prefill_time_seconds_sum"), delta("request_decode_time_seconds_sum")
     positions = None
@@ -85,12 +86,12 @@ def server_metrics(before: Reading, after: Reading) -> Metrics:
         totals = sorted(after.accepted_by_position.items())
         positions = [(total - before.accepted_by_position.get(position, 0.0)) / drafts for position, total in totals]
     return {
-        "acceptance_rate": ratio(accepted, delta("spec_decode_num_draft_tokens_total")),
+        "acceptance_rate": ratio(accepted, proposed),
         "acceptance_length": None if per_draft is None else 1 + per_draft,
         "acceptance_per_position": positions,
         # A position is accepted only if all before it were, so neighbours differ by the steps that stopped there.
         "accepted_length_distribution": positions and [a - b for a, b in itertools.pairwise([1.0, *positions, 0.0])],
-        "step_rejection_rate": 1 - positions[-1] if positions else None,
+        "step_rejection_rate": _rejection_rate(positions, ratio(proposed, drafts)),
         "step_mean_ms": mean_ms("inter_token_latency"),
         "queue_mean_ms": mean_ms("request_queue_time"),
         "prefill_share": None if decode_s is None else ratio(prefill_s, (prefill_s or 0.0) + decode_s),
@@ -99,3 +100,11 @@ def server_metrics(before: Reading, after: Reading) -> Metrics:
         "kv_cache_tokens": after.kv_cache_tokens or before.kv_cache_tokens,
         "server_output_tokens": count("generation_tokens_total"),
     }
+
+
+def _rejection_rate(positions: list[float] | None, mean_depth: float | None) -> float | None:
+    """Only for drafts of one length: the counters cannot tell a short draft from one that was cut by a rejection."""
+    if not positions or not mean_depth:
+        return None
+    depth = min(math.ceil(mean_depth), len(positions))
+    return 1 - positions[depth - 1] if mean_depth >= 0.98 * depth and not any(positions[depth:]) else None

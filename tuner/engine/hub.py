@@ -9,6 +9,8 @@ from pathlib import Path
 
 from tuner.engine.arguments import flag_value
 
+_MODEL_FILES = (".json", ".safetensors", ".bin", ".pt", ".gguf", ".model", ".jinja")
+
 
 class ModelCache:
     def __init__(self, environment: Mapping[str, str], args: list[str]) -> None:
@@ -43,7 +45,7 @@ class ModelCache:
 
 def _fingerprint(folder: Path) -> str:
     digest = hashlib.sha256()
-    for path in sorted(path for path in folder.iterdir() if path.is_file() and not path.name.startswith(".")):
+    for path in sorted(path for path in folder.iterdir() if path.suffix in _MODEL_FILES):
         digest.update(f"{path.name}:{path.stat().st_size}\n".encode())
         if path.name == "config.json":
             digest.update(path.read_bytes())

@@ -15,6 +15,7 @@ import psutil
 
 from tuner.engine.gpus import Gpus
 from tuner.engine.logs import cause_in
+from tuner.engine.process import Supervised
 from tuner.errors import SpectuneError
 from tuner.study.schema import Engine
 from tuner.study.secrets import hide_secrets
@@ -47,23 +48,18 @@ class Machine:
         """None where the engine runs but does not say."""
         command = [*engine.command, "--version"]
         try:
-            done = subprocess.run(
-                command,
-                env=self.environment,
-                cwd=self.folder,
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                text=True,
-                errors="replace",
-                timeout=_VERSION_TIMEOUT_S,
-            )
+            program = Supervised(command, self.environment, self.folder)
+            try:
+                status = program.process.wait(_VERSION_TIMEOUT_S)
+            finally:
+                program.stop()
         except (OSError, subprocess.TimeoutExpired) as error:
             raise SpectuneError(hide_secrets(f"`{shlex.join(command)}` failed: {error}", engine)) from None
-        if done.returncode:
-            cause = cause_in(done.stdout + done.stderr) or f"exit status {done.returncode}"
+        if status:
+            cause = cause_in(program.log()) or f"exit status {status}"
             raise SpectuneError(hide_secrets(f"`{shlex.join(command)}` failed: {cause}", engine))
         # vLLM may log before it prints its version.
-        versions = re.findall(r"^(?:vllm )?v?(\d+\.\d+\S*)\s*$", done.stdout, re.MULTILINE | re.IGNORECASE)
+        versions = re.findall(r"^(?:vllm )?v?(\d+\.\d+\S*)\s*$", program.log(), re.MULTILINE | re.IGNORECASE)
         return str(versions[-1]) if versions else None
 
 

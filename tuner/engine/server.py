@@ -3,20 +3,16 @@
 import contextlib
 import socket
 import subprocess
-import tempfile
 import time
-import uuid
-import weakref
 from collections.abc import Callable
 
 from tuner.engine.api import Api
 from tuner.engine.arguments import flag_value, serve_arguments
 from tuner.engine.hub import ModelCache
-from tuner.engine.logs import cause_in, read_log
+from tuner.engine.logs import cause_in
 from tuner.engine.machine import Machine
 from tuner.engine.memory import MemoryPeak
-from tuner.engine.tree import MARKER, ProcessTree
-from tuner.engine.watchdog import Watchdog
+from tuner.engine.process import Supervised
 from tuner.errors import SpectuneError
 from tuner.study.schema import Engine
 from tuner.study.secrets import hide_secrets
@@ -25,7 +21,6 @@ from tuner.study.space import SpeculativeConfig
 _POLL_S = 0.2
 # Downloads grow in bursts, so a pause this short is still part of one.
 _DOWNLOAD_PAUSE_S = 10
-_STOP_GRACE_S = 4
 
 
 class EngineFailure(SpectuneError):
@@ -41,24 +36,13 @@ class Server:
         self._engine = engine
         self._models = [model, *([config["model"]] if config and "model" in config else [])]
         self.cache = ModelCache(machine.environment, engine.args)
-        port, marker = _free_port(), uuid.uuid4().hex
+        port = _free_port()
         api_key = flag_value(engine.args, "--api-key") or machine.environment.get("VLLM_API_KEY")
         self.api = Api(f"http://127.0.0.1:{port}", api_key)
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the server)
-        weakref.finalize(self, self._log.close)
-        arguments = serve_arguments(model, engine.args, config)
-        self._process = subprocess.Popen(
-            [*engine.command, *arguments, *extra_args, "--host", "127.0.0.1", "--port", str(port)],
-            env=machine.environment | {MARKER: marker},
-            cwd=machine.folder,
-            stdin=subprocess.DEVNULL,
-            stdout=self._log,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
-        self._watchdog = Watchdog(self._process.pid, marker)
-        self._tree = ProcessTree(self._process.pid, marker)
-        self.memory = MemoryPeak(self._tree, machine.gpus)
+        command = [*engine.command, *serve_arguments(model, engine.args, config), *extra_args]
+        command += ["--host", "127.0.0.1", "--port", str(port)]
+        self._program = Supervised(command, machine.environment, machine.folder)
+        self.memory = MemoryPeak(self._program.tree, machine.gpus)
 
     def wait_until_healthy(self, on_phase: Callable[[str], None]) -> None:
         """`on_phase` is called a few times a second, and may raise to stop the wait."""
@@ -80,7 +64,7 @@ class Server:
     def check(self, when: str) -> None:
         """Sample memory, and raise if the engine has exited: with any status, since a crash can end in 0."""
         self.memory.sample()
-        if (status := self._process.poll()) is not None:
+        if (status := self._program.process.poll()) is not None:
             ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
             cause = cause_in(self.log())
             raise EngineFailure(f"{cause} (the engine {ending} {when})" if cause else f"the engine {ending} {when}")
@@ -89,18 +73,15 @@ class Server:
         """After requests failed: a server whose core has crashed lingers for some seconds before it exits."""
         if self.api.get("/health") is None:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(2)
+                self._program.process.wait(2)
             self.check(when)
             raise EngineFailure(f"{cause_in(self.log()) or 'no cause in the log'} (the engine stopped serving {when})")
 
     def log(self) -> str:
-        """Safe to call from another thread, and after `stop`."""
-        return hide_secrets(read_log(self._log.fileno()), self._engine)
+        return hide_secrets(self._program.log(), self._engine)
 
     def stop(self) -> None:
-        self._tree.end(_STOP_GRACE_S)
-        self._process.wait()
-        self._watchdog.dismiss()
+        self._program.stop()
 
 
 def _free_port() -> int:

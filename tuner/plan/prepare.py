@@ -57,6 +57,9 @@ def _prepare(file: StudyFile) -> Plan:
     branches = parse_space(spec.search_space)
     for branch in branches:
         check_branch(branch)
+    _check_model_folders(spec, branches)
+    if spec.objective.min_gain >= 1:
+        notes.append(f"min_gain is a share: {spec.objective.min_gain:g} asks for {1 + spec.objective.min_gain:g}x.")
     if not os.path.isfile(spec.trace.path):
         raise PlacedError(("trace", "path"), f"there is no file {spec.trace.path}; the path is relative to the study")
     trace = read_trace(Path(spec.trace.path))
@@ -73,6 +76,15 @@ def _prepare(file: StudyFile) -> Plan:
     _check_load_names(spec)
     plans, bodies = _packed(plan_loads(spec.loads, requests, spec.seed), trace.bodies)
     return Plan(file, spec, branches, plans, bodies, trace.sha256, notes + _load_notes(spec, plans))
+
+
+def _check_model_folders(spec: StudySpec, branches: list[Branch]) -> None:
+    """Relative folders that exist are absolute by now. An absolute one may exist on the workers alone."""
+    models: list[tuple[Place, str]] = [(("model",), spec.model)]
+    models += [(("search_space", b.entry, "model"), each) for b in branches for each in b.options.get("model", [])]
+    for place, model in models:
+        if model.startswith(("./", "../", "~")):
+            raise PlacedError(place, f"there is no folder {model}; the path is relative to the study")
 
 
 def _check_load_names(spec: StudySpec) -> None:

@@ -77,7 +77,14 @@ class Client:
     async def _stream(self, send: Send, payload: bytes, answer: Answer) -> int | None:
         """Feed the response to `answer`, and return its status unless that is 200."""
         url = f"{self._job.target.url}/v1/{'chat/completions' if send.request.chat else 'completions'}"
-        async with self._session.post(url, data=payload, allow_redirects=False) as response:
+        try:
+            response = await self._session.post(url, data=payload, allow_redirects=False)
+        except aiohttp.ClientConnectionError as error:
+            # A pooled connection that the server had closed: the request never left. Any other failure counts.
+            if "Can not write request body" not in str(error) and "closing transport" not in str(error):
+                raise
+            response = await self._session.post(url, data=payload, allow_redirects=False)
+        async with response:
             if response.status != 200:
                 answer.error = error_in(await response.read()) or "no message"
                 return response.status

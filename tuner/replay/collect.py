@@ -29,7 +29,7 @@ class Replayed:
             self.idle_s = report.idle_s if self.idle_s is None else min(self.idle_s, report.idle_s)
         self.timings += report.timings
         self.over_limit.update(each.position for each in report.timings if not within_limits(each, self.limits))
-        # The requests of a closed loop's drain keep their chunks, which say how much of each came before it.
+        # A closed loop's last requests keep their chunks, which say how much of each came after the loop ran dry.
         if self.idle_s is None:
             self._gap_bytes += self._thin(report.timings)
             while self._gap_bytes > _MAX_GAP_BYTES:

@@ -11,7 +11,10 @@ from tuner.study.timing import Outcome
 _TOO_LONG = re.compile(
     r"maximum context length|max_model_len|maximum model length|context length is only|max_tokens must be at least 1"
 )
+# Validation errors echo the request under `input`; token ids and escaped text would not be found in it.
+_ECHO = re.compile(r"""['"]input['"]:|input_value=|\[\d+, ?\d+|\\[ux][0-9a-f]{2}""")
 _QUOTE_CHARACTERS = 16
+_STRIDE = 8
 _MAX_CHARACTERS = 240
 
 
@@ -33,17 +36,17 @@ def classify(error: Any, status: int | None, body: dict[str, Any]) -> tuple[Outc
     outcome: Outcome = "error"
     if status and 400 <= status < 500 and status not in (408, 429):
         outcome = "too_long" if _TOO_LONG.search(message[:_MAX_CHARACTERS]) else "refused"
-    message = _before_any_quote(message, body)
+    # An overlong prompt is slow to search, and every other stream would wait for that.
+    message = "too long for the model's context" if outcome == "too_long" else _before_any_quote(message, body)
     return outcome, f"HTTP {status}: {message}" if status else message
 
 
 def _before_any_quote(message: str, body: dict[str, Any]) -> str:
-    # Validation errors echo the request under `input`.
-    kept = re.split(r"""['"]input['"]:|input_value=""", message[:_MAX_CHARACTERS])[0]
+    kept = _ECHO.split(message[:_MAX_CHARACTERS])[0]
     text = " ".join(" ".join(_texts({key: value for key, value in body.items() if key != "model"})).split())
-    for start in range(len(kept) - _QUOTE_CHARACTERS + 1):
+    for start in range(0, len(kept) - _QUOTE_CHARACTERS + 1, _STRIDE):
         if kept[start : start + _QUOTE_CHARACTERS] in text:
-            kept = kept[:start]
+            kept = kept[: max(0, start - _STRIDE + 1)]
             break
     return kept if kept == message else f"{kept.rstrip()} [...]"
 

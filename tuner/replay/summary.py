@@ -5,7 +5,8 @@ from collections import Counter
 import numpy as np
 
 from tuner.replay.collect import Replayed
-from tuner.replay.rates import Window, peak_in_flight, rate_window, saturated
+from tuner.replay.rates import duration_s, peak_in_flight, steady_seconds, unsaturated_seconds
+from tuner.replay.saturation import MIN_REQUESTS, delayed_turns, saturated
 from tuner.replay.segments import Lengths, by_segment
 from tuner.study.latency import PER_CHUNK, samples_ms, statistics
 from tuner.study.metrics import LATENCIES, LATENCY_METRICS, STATISTICS
@@ -21,15 +22,22 @@ _LAG_SHARE_OF_TTFT = 0.05
 
 def summarize(plan: LoadPlan, replayed: Replayed, timings: list[Timing], lengths: Lengths) -> LoadResult:
     """Summarise `timings`, those of `replayed` that count."""
-    window = rate_window(plan, replayed, timings)
-    metrics = _figures(timings, window, replayed)
+    if plan.concurrency:
+        seconds = steady_seconds(plan, replayed, timings)
+        loop: Metrics = {"steady": seconds is not None, "saturated": None, "delayed_turns": None}
+    else:
+        overloaded = saturated(plan, timings)
+        seconds = None if overloaded or len(timings) < MIN_REQUESTS else unsaturated_seconds(plan, timings)
+        loop = {"steady": None, "saturated": overloaded, "delayed_turns": delayed_turns(plan, timings)}
+    seconds = seconds or duration_s(timings) or float("inf")
+    metrics = _figures(timings, seconds, replayed)
     lags_ms = [max(0.0, timing.sent_s - timing.due_s) * 1000 for timing in timings if timing.sent_s is not None]
     lag_ms = float(np.percentile(lags_ms, 99)) if lags_ms else None
     ttft_ms = metrics["ttft_p50_ms"]
     metrics |= {
-        "duration_s": max((timing.end_s for timing in timings), default=0.0),
-        "steady": window.steady if plan.concurrency else None,
-        "saturated": None if plan.concurrency else saturated(timings),
+        **loop,
+        "duration_s": duration_s(timings),
+        "concurrency": plan.concurrency,
         "peak_in_flight": peak_in_flight(timings),
         "send_lag_p99_ms": lag_ms,
         "throttled": bool(lag_ms and ttft_ms and lag_ms > max(_LAG_FLOOR_MS, _LAG_SHARE_OF_TTFT * ttft_ms)),
@@ -37,28 +45,26 @@ def summarize(plan: LoadPlan, replayed: Replayed, timings: list[Timing], lengths
         "errors": dict(Counter(timing.error for timing in timings if timing.error).most_common(5)),
     }
     segments = {
-        kind: {name: _figures(members, window, replayed) for name, members in named.items()}
+        kind: {name: _figures(members, seconds, replayed) for name, members in named.items()}
         for kind, named in by_segment(plan, timings, lengths).items()
     }
     return LoadResult(metrics, segments, replayed.timings)
 
 
-def _figures(timings: list[Timing], window: Window, replayed: Replayed) -> Metrics:
+def _figures(timings: list[Timing], seconds: float, replayed: Replayed) -> Metrics:
     completed = [timing for timing in timings if timing.outcome == "completed"]
     failed = len(timings) - len(completed)
-    shares = np.array([window.share(timing) for timing in completed])
-    seconds = (window.end_s - window.start_s) or float("inf")
+    output_tokens = sum(timing.output_tokens for timing in completed)
     return {
         "requests": len(timings),
         "completed": len(completed),
         "failed": failed,
         "timeouts": sum(timing.outcome == "timeout" for timing in timings),
         "error_rate": failed / len(timings) if timings else None,
-        "output_tokens": sum(timing.output_tokens for timing in completed),
-        "requests_per_s": float(shares.sum()) / seconds,
-        "output_tokens_per_s": float((shares * [timing.output_tokens for timing in completed]).sum()) / seconds,
-        "goodput_per_s": float((shares * [timing.position not in replayed.over_limit for timing in completed]).sum())
-        / seconds,
+        "output_tokens": output_tokens,
+        "requests_per_s": len(completed) / seconds,
+        "output_tokens_per_s": output_tokens / seconds,
+        "goodput_per_s": sum(timing.position not in replayed.over_limit for timing in completed) / seconds,
         **_latencies(completed, replayed),
         **_acceptance(completed),
         "approximate": _approximate(completed),

@@ -1,5 +1,6 @@
 """What a reader must know before trusting a figure."""
 
+from tuner.search.verdict import unmeasured_text
 from tuner.study.results import Metrics, Study, Trial, baseline_of
 from tuner.study.wording import config_label, counted
 
@@ -10,8 +11,12 @@ def load_caveats(metrics: Metrics) -> list[str]:
         caveats.append("the client throttled this load, so its figures are not the server's")
     if metrics["saturated"]:
         caveats.append("the server is saturated, so latencies grow with the length of the load")
-    if metrics["steady"] is False:
+    if metrics["peak_in_flight"] < (metrics["concurrency"] or 0):
+        caveats.append(f"there were sessions for only {metrics['peak_in_flight']} of {metrics['concurrency']} streams")
+    elif metrics["steady"] is False:
         caveats.append("there are too few requests for this concurrency, so rates include ramp-up and drain")
+    if metrics["delayed_turns"]:
+        caveats.append(f"{counted(metrics['delayed_turns'], 'turn')} waited for the answer before, lightening the load")
     if metrics["left_out"]:
         caveats.append(f"{counted(metrics['left_out'], 'request')} too long for the baseline, left out of every config")
     if metrics["failed"]:
@@ -33,6 +38,8 @@ def study_caveats(study: Study) -> list[str]:
         return caveats
     if study.setup["engine_version"] is None:
         caveats.append("The engine did not report its version.")
+    if lost := unmeasured_text(study.trials):
+        caveats.append(lost)
     caveats += _trial_caveats(study, baseline, known=[])
     if (featured := study.featured) and featured is not baseline:
         prefix = config_label(featured.speculative_config)

@@ -4,12 +4,12 @@ import contextlib
 import logging
 import os
 import secrets
-import signal
 import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import psutil
 
@@ -52,15 +52,14 @@ def connected(address: str | None) -> Iterator[None]:
 
         watchdogs = stack.enter_context(contextlib.ExitStack())
         stack.callback(ray.shutdown)
-        on_terminate = signal.getsignal(signal.SIGTERM)
+        # Ray would replace our SIGTERM handler with one that exits at once, before the engine is stopped.
+        stack.enter_context(mock.patch("ray._private.utils.set_sigterm_handler", create=True))
         try:
             with contextlib.redirect_stdout(sys.stderr):
                 ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **options)
         except Exception as error:
             what = f"cannot connect to Ray at {address}" if address else "Ray did not start"
             raise SpectuneError(f"{what}: {str(error).strip().splitlines()[0]}") from None
-        # Ray replaces the handler with one that exits at once.
-        signal.signal(signal.SIGTERM, on_terminate)
         # If this process is killed, Ray's agents would linger for a minute.
         for child in psutil.Process().children():
             with contextlib.suppress(psutil.Error):

@@ -44,9 +44,13 @@ class RemoteWorker:
         self.facts: dict[str, Any] = facts | {"gpus": gpus}
 
     def run(
-        self, trial: Trial, baseline: Trial | None, on_phase: Callable[[Phase, str | None], None]
-    ) -> tuple[Trial, str]:
-        """The finished trial and its log. `on_phase` gets the log so far every few seconds."""
+        self,
+        trial: Trial,
+        baseline: Trial | None,
+        on_phase: Callable[[Phase, str | None], None],
+        on_end: Callable[[Trial, str], None],
+    ) -> None:
+        """`on_phase` gets the log so far every few seconds. `on_end` gets the trial and its log, also after Ctrl-C."""
         running = self._actor.run.remote(trial, baseline)
         logged = time.monotonic()
         with _ray_errors():
@@ -60,10 +64,9 @@ class RemoteWorker:
                 # Wait for the engine to stop, so that nothing outlives the command.
                 with contextlib.suppress(RayError, GetTimeoutError):
                     self._actor.cancel.remote()
-                    ray.get(running, timeout=_CANCEL_S)
+                    on_end(*ray.get(running, timeout=_CANCEL_S))
                 raise
-            result: tuple[Trial, str] = ray.get(running)
-        return result
+            on_end(*ray.get(running))
 
 
 @contextlib.contextmanager

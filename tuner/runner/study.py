@@ -31,8 +31,8 @@ class Observer(Protocol):
     def finished(self, trial: Trial) -> None: ...
 
 
-class _BaselineFailed(SpectuneError):
-    pass
+class _Stopped(SpectuneError):
+    """No further trial could be compared with a baseline."""
 
 
 def run_study(plan: Plan, store: Store, ray_address: str | None, observer: Observer) -> Study:
@@ -95,7 +95,7 @@ class _Loop:
             baseline = self._baseline()
             if not baseline_problem(self._spec, self._trials):
                 self._search(baseline)
-        except _BaselineFailed as error:
+        except _Stopped as error:
             self._writer.close("failed", reason=str(error))
         except Exception as error:
             self._writer.close("failed", reason=str(error).partition("\n")[0])
@@ -115,7 +115,7 @@ class _Loop:
         configs = len({config_key(config) for branch in self._plan.branches for config in branch.configs()})
         baseline = self._trial(None, None, more=min(configs, self._spec.budget.starts - 1))
         if baseline.state == "failed":
-            raise _BaselineFailed(f"the baseline failed: {baseline.reason}")
+            raise _Stopped(f"the baseline failed: {baseline.reason}")
         return baseline
 
     def _search(self, baseline: Trial) -> None:
@@ -139,7 +139,13 @@ class _Loop:
                 self._writer.heartbeat(progress, log)
 
         on_phase(Phase("starting"), "")
-        trial, log = self._worker.run(trial, baseline, on_phase)
+        self._worker.run(trial, baseline, on_phase, lambda ended, log: self._record(ended, log, baseline))
+        trial = self._trials[-1]
+        if trial.state == "interrupted":
+            raise _Stopped(trial.reason)
+        return trial
+
+    def _record(self, trial: Trial, log: str, baseline: Trial | None) -> None:
         if trial.state == "complete":
             judge(self._spec, trial, baseline or trial)
         if baseline is None:
@@ -147,4 +153,3 @@ class _Loop:
         self._writer.finish_trial(trial, log, self._setup)
         self._trials.append(trial)
         self._observer.finished(trial)
-        return trial

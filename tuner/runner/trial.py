@@ -51,8 +51,8 @@ class Phase:
     """Of all the trial's measured requests, how many are done."""
 
 
-class _Cancelled(Exception):
-    pass
+class _Interrupted(Exception):
+    """The study must stop, through no fault of this config."""
 
 
 class _Disqualified(Exception):
@@ -79,8 +79,8 @@ class TrialRun:
             for name in self._plans:
                 self._measure(server, target, name)
             trial.state = "complete"
-        except _Cancelled:
-            trial.state, trial.loads = "interrupted", {}
+        except _Interrupted as error:
+            trial.state, trial.loads, trial.reason = "interrupted", {}, str(error) or None
         except _Disqualified as error:
             trial.state, trial.feasible, trial.reason = "disqualified", False, str(error)
         except (SpectuneError, OSError) as error:
@@ -98,7 +98,7 @@ class TrialRun:
 
     def _enter(self, phase: Phase) -> None:
         if self._cancelled.is_set():
-            raise _Cancelled
+            raise _Interrupted
         self.phase = phase
 
     def _start(self) -> Server:
@@ -132,7 +132,10 @@ class TrialRun:
             if context and served.max_model_len and served.max_model_len < context:
                 raise _Disqualified(f"it lowers max_model_len from {context:,} to {served.max_model_len:,}")
             if revision and baseline_revision and revision != baseline_revision:
-                raise EngineFailure(f"the model is now revision {revision}; the baseline's was {baseline_revision}")
+                raise _Interrupted(
+                    f"the model is now revision {revision}, and the baseline's was {baseline_revision}. "
+                    "Restore it to go on, or give this study another `name`"
+                )
         return Target(server.api.url, served.models, server.api.api_key)
 
     def _warm_up(self, server: Server, target: Target) -> None:
@@ -188,6 +191,10 @@ class TrialRun:
         self._accept(name, load, baseline)
 
     def _accept(self, name: str, load: LoadResult, baseline: LoadResult | None) -> None:
+        if baseline is None and load.metrics["acceptance_length"] is not None:
+            raise EngineFailure(
+                "the baseline speculates; remove the speculative config from the engine's config file or wrapper"
+            )
         if reason := disqualification(name, load, baseline):
             raise _Disqualified(reason)
         if not load.metrics["completed"]:

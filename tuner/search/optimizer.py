@@ -37,7 +37,7 @@ class Optimizer:
         self._study = optuna.create_study(
             study_name=spec.name,
             storage=storage,
-            sampler=optuna.samplers.RandomSampler(spec.seed),
+            sampler=optuna.samplers.RandomSampler(spec.seed % 2**32),
             direction=self._direction,
             load_if_exists=True,
         )

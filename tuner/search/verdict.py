@@ -44,7 +44,16 @@ def decide(spec: StudySpec, trials: list[Trial]) -> Verdict:
         nearest = min([baseline, *measured], key=lambda trial: max((c.violation for c in trial.checks), default=0))
         summary = f"Nothing meets the constraints. The nearest miss is {_label(nearest)}: {nearest.reason}."
         return Verdict("infeasible", nearest.number, summary)
-    return _leave_off(spec, measured, rejected)
+    verdict = _leave_off(spec, measured, rejected)
+    # "Leave it off" speaks only for the configs that were measured.
+    return Verdict(verdict.name, verdict.trial, f"{verdict.summary} {unmeasured_text(trials) or ''}".rstrip())
+
+
+def unmeasured_text(trials: list[Trial]) -> str | None:
+    tried = [trial for trial in trials if trial.role != "baseline" and trial.state not in ("running", "interrupted")]
+    lost = [trial for trial in tried if trial.state == "failed" or _throttled(trial)]
+    methods = ", ".join(dict.fromkeys((trial.speculative_config or {})["method"] for trial in lost))
+    return f"{len(lost)} of {counted(len(tried), 'candidate')} could not be measured ({methods})." if lost else None
 
 
 def _by_gain(spec: StudySpec, feasible: list[Trial]) -> Verdict | None:

@@ -40,8 +40,9 @@ class Document:
 def read_document(path: Path, is_text: Callable[[Place], bool]) -> Document:
     """Read `path`. A scalar at a place where `is_text` holds stays as typed: `0.90` and `no` are not converted."""
     lines: dict[Place, int] = {(): 1}
+    text = "".join(read_lines(path))
     try:
-        loader = yaml.SafeLoader("".join(read_lines(path)))
+        loader = yaml.SafeLoader(text)
         root = loader.get_single_node()
         if root is None:
             raise InputError(f"{path}: the file is empty; docs/study-file.md has an example")
@@ -51,6 +52,8 @@ def read_document(path: Path, is_text: Callable[[Place], bool]) -> Document:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         context = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
         fix = "check the indentation (spaces, no tabs), brackets and quotes"
+        if "\xa0" in text:
+            fix = "replace the no-break spaces, which come from pasting, with plain ones"
         raise InputError(f"{path}, line {line}: not valid YAML: {error.problem}{context}; {fix}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise InputError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None
@@ -75,5 +78,7 @@ def _index(node: yaml.Node, place: Place, document: Document, is_text: Callable[
             if first is not None:
                 raise document.error(child, f"the key is already set on line {first}; keep one")
             _index(value, child, document, is_text)
+    elif "\0" in node.value:
+        raise document.error(place, "the text holds a NUL character; remove it")
     elif node.tag == f"{_TAG}timestamp" or (is_text(place) and node.tag != f"{_TAG}null"):
         node.tag = f"{_TAG}str"

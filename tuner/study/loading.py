@@ -108,8 +108,8 @@ def _with_absolute_paths(spec: StudySpec, folder: Path) -> StudySpec:
     def model(value: Any) -> Any:
         if isinstance(value, list):
             return [model(each) for each in value]
-        is_folder = isinstance(value, str) and value and os.path.isdir(absolute(value))
-        return absolute(value) if is_folder else value
+        is_local = isinstance(value, str) and value and os.path.exists(absolute(value))
+        return absolute(value) if is_local else value
 
     space = [entry | {"model": model(entry["model"])} if "model" in entry else entry for entry in spec.search_space]
     trace = spec.trace.model_copy(update={"path": absolute(spec.trace.path)})

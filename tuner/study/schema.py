@@ -37,6 +37,13 @@ class Engine(Section):
     accelerator: Text | None = None
     start_timeout_s: Positive = 900
 
+    @field_validator("env", mode="before")
+    @classmethod
+    def _plain_names(cls, env: object) -> object:
+        if isinstance(env, dict) and any(not name or "=" in name for name in env):
+            raise ValueError("write each variable as `NAME: value`, not `NAME=value`")
+        return env
+
 
 class TraceSource(Section):
     path: Text

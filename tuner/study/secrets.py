@@ -8,7 +8,10 @@ HIDDEN = "<hidden>"
 SECRET_FLAGS = {"--api-key": "VLLM_API_KEY", "--hf-token": "HF_TOKEN"}
 
 _SECRET_NAME = re.compile(r"(^|_)(TOKEN|KEY|APIKEY|SECRET|PASSWORD|PASSWD|CREDENTIALS?|AUTH|HEADERS)($|_)", re.I)
-_URL_PASSWORD = re.compile(r"://[^/@\s]*:([^/@\s]+)@")
+# The credentials in a URL, and a JSON string under a key with a secret's name.
+_EMBEDDED = re.compile(
+    r"""(?P<head>://)(?P<secret>[^/@\s"']+)(?=@)|(?P<json_head>"(?P<key>[\w-]+)"\s*:\s*")(?P<text>(?:[^"\\]|\\.)+)"""
+)
 
 
 def flag_name(argument: str) -> str:
@@ -41,8 +44,14 @@ def _split(engine: Engine) -> tuple[Engine, list[str]]:
         secrets.append(value)
         return HIDDEN
 
-    def without_password(value: str) -> str:
-        return _URL_PASSWORD.sub(lambda found: found[0].replace(f":{found[1]}@", f":{hide(found[1])}@"), value)
+    def without_embedded(value: str) -> str:
+        def replace(found: re.Match[str]) -> str:
+            if found["secret"]:
+                return found["head"] + hide(found["secret"])
+            secret = _SECRET_NAME.search(found["key"].replace("-", "_"))
+            return found["json_head"] + (hide(found["text"]) if secret else without_embedded(found["text"]))
+
+        return _EMBEDDED.sub(replace, value)
 
     def clean(arguments: list[str]) -> list[str]:
         cleaned, after_secret_flag = [], False
@@ -50,15 +59,15 @@ def _split(engine: Engine) -> tuple[Engine, list[str]]:
             name, equals, value = argument.partition("=")
             if argument.startswith("--"):
                 after_secret_flag = secret_flag(argument) is not None
-                cleaned.append(f"{name}={hide(value)}" if after_secret_flag and equals else without_password(argument))
+                cleaned.append(f"{name}={hide(value)}" if after_secret_flag and equals else without_embedded(argument))
             elif after_secret_flag and not re.fullmatch(r"-[A-Za-z]{1,4}\d?", name):
                 cleaned.append(hide(argument))
             else:
                 after_secret_flag = False
                 assigns_secret = equals and name.isidentifier() and _SECRET_NAME.search(name)
-                cleaned.append(f"{name}={hide(value)}" if assigns_secret else without_password(argument))
+                cleaned.append(f"{name}={hide(value)}" if assigns_secret else without_embedded(argument))
         return cleaned
 
-    env = {key: hide(each) if _SECRET_NAME.search(key) else without_password(each) for key, each in engine.env.items()}
+    env = {key: hide(each) if _SECRET_NAME.search(key) else without_embedded(each) for key, each in engine.env.items()}
     update = {"command": clean(engine.command), "args": clean(engine.args), "env": env}
     return engine.model_copy(update=update), secrets

@@ -76,8 +76,8 @@ def _range(option: dict[str, Any], place: Place) -> list[Any]:
     for key, value in option.items():
         if key not in ("min", "max", "step"):
             raise PlacedError((*place, key), f"unknown key `{key}`; {suggest(key, ('min', 'max', 'step', 'value'))}")
-        if type(value) not in (int, float) or not math.isfinite(value):
-            raise PlacedError((*place, key), "must be a number")
+        if type(value) not in (int, float) or not abs(value) < 1e15:
+            raise PlacedError((*place, key), "must be a number of ordinary size")
     if not {"min", "max"} <= set(option):
         raise PlacedError(place, "a range needs both `min` and `max`")
     low, high, step = option["min"], option["max"], option.get("step", 1)

@@ -12,14 +12,16 @@ _UNTIMED_STREAMS = {"low": 1, "medium": 8, "peak": 32}
 
 def default_loads(requests: list[Request]) -> tuple[list[Load], str]:
     """Low, medium, peak and capacity, with a sentence that says how they were derived."""
-    # A closed loop needs a few requests for each stream, and this one gets about a quarter of a short trace.
-    streams = max(1, min(_CAPACITY_STREAMS, len(requests) // 8))
+    # A closed loop needs two sessions for each stream, and this one gets about a quarter of a short trace.
+    sessions = len({request.session or request.line for request in requests})
+    streams = max(1, min(_CAPACITY_STREAMS, sessions // 8))
     capacity = Load(name="capacity", concurrency=streams)
     times = [request.time for request in requests if request.time is not None]
     width = min(DEFAULT_DURATION_S, (times[-1] - times[0]) / 4) if times else 0.0
     counts = Counter(int((time - times[0]) // width) for time in times) if width else Counter[int]()
-    # The window that holds the last request is cut short.
-    counts.pop(max(counts, default=0), None)
+    # The window that holds the last request is cut short, so it counts only if it is the busiest even so.
+    if counts and counts.most_common(1)[0][0] != max(counts):
+        del counts[max(counts)]
     if len(counts) < 3:
         loads = [
             Load(name=name, concurrency=max(1, share * streams // _CAPACITY_STREAMS))
@@ -38,7 +40,7 @@ def default_loads(requests: list[Request]) -> tuple[list[Load], str]:
     rates = ", ".join(f"{name} {counts[window] / width:.3g}" for name, window in windows.items())
     return [*loads, capacity], (
         f"Loads are {width:.3g} s windows of the trace at recorded speed (requests/s: {rates}): peak is the busiest, "
-        "and a half and a tenth of all requests arrive in windows quieter than medium and low. "
+        "and medium and low hold the median and the 10th-percentile request by how busy its window is. "
         f"capacity is a closed loop of {streams} streams."
     )
 
@@ -51,5 +53,4 @@ def _low_medium_peak(counts: Counter[int]) -> dict[str, int]:
     def rank(share: float) -> int:
         return next(place for place, total in enumerate(running) if total >= share * running[-1])
 
-    medium = min(max(rank(0.5), 1), len(ranked) - 2)
-    return {"low": ranked[min(rank(0.1), medium - 1)], "medium": ranked[medium], "peak": ranked[-1]}
+    return {"low": ranked[rank(0.1)], "medium": ranked[rank(0.5)], "peak": ranked[-1]}

@@ -79,6 +79,8 @@ def _row(line: str) -> dict[str, Any]:
     except msgspec.DecodeError as error:
         if line.startswith("version https://git-lfs"):
             raise ValueError("this is a Git LFS pointer, not the trace; run `git lfs pull`") from None
+        if line.startswith("["):
+            raise ValueError("this starts a JSON array; write one object on each line, as `jq -c '.[]'` does") from None
         raise ValueError(f"not valid JSON ({error}); put one whole JSON object on each line") from None
     if not isinstance(row, dict):
         raise ValueError("not a JSON object; a trace has one object on each line, with no array around them")
