@@ -31,8 +31,8 @@ def test_a_stopped_run_keeps_finished_trials_leaves_no_process_and_goes_on(works
     with workspace.started("run", study) as process:
         wait_for_third_trial(workspace)
         family = descendants(process.pid)
-        # A terminal sends Ctrl-C to the whole foreground group.
-        (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)
+        # A terminal or a service manager signals the whole group.
+        (os.kill if number == signal.SIGKILL else os.killpg)(process.pid, number)
         assert process.wait(30) == (-9 if number == signal.SIGKILL else 130)
         if number != signal.SIGKILL:
             assert workspace.engine_processes() == []

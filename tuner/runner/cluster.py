@@ -47,12 +47,12 @@ def connected(address: str | None) -> Iterator[None]:
             )
             variables = embedded_environment(Path(folder))
             options = {"_temp_dir": folder, "include_dashboard": False, "num_cpus": 1, "object_store_memory": 2**28}
-        stack.enter_context(_environment(variables))
+        stack.enter_context(_environment(variables | {"RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1"}))
         import ray
 
         watchdogs = stack.enter_context(contextlib.ExitStack())
         stack.callback(ray.shutdown)
-        # Ray would replace our SIGTERM handler with one that exits at once, before the engine is stopped.
+        # Ray would replace our SIGTERM handler with ones that exit at once, before the engine is stopped.
         stack.enter_context(mock.patch("ray._private.utils.set_sigterm_handler", create=True))
         try:
             with contextlib.redirect_stdout(sys.stderr):

@@ -33,5 +33,7 @@ def measure_load(
     result.metrics |= {
         name: value for name, value in scraper.metrics.items() if value is not None or name not in result.metrics
     }
+    # Only a study knows these.
+    result.metrics |= {"memory_peak_gib": None, "proposer_overhead_estimate_ms": None}
     result.metrics["left_out"] = baseline.metrics["left_out"] if baseline else len(replayed.timings) - len(timings)
     return result

@@ -186,7 +186,7 @@ class TrialRun:
             if not load.metrics["throttled"] or self._remembers_answers:
                 break
             processes = max(processes, min(processes * 2, most_processes()))
-        load.metrics |= {"memory_peak_gib": server.memory.gib, "proposer_overhead_estimate_ms": None}
+        load.metrics["memory_peak_gib"] = server.memory.gib
         trial.loads[name] = load
         self._accept(name, load, baseline)
 
