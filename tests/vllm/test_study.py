@@ -28,7 +28,9 @@ def study(tmp_path_factory, engine):
     example = map(json.loads, (ROOT / "traces" / "code_and_json.jsonl").read_text().splitlines())
     # The model goes on copying these, so ngram wins by more than a busy machine's noise could undo.
     texts = [each["body"]["messages"][1]["content"] for each in example if each["tags"]["task"] == "code_edit"]
-    bodies = [{"prompt": f"{text}\n\n" * 3, "temperature": 0, "max_tokens": 48} for text in texts]
+    bodies = [
+        {"prompt": f"{text}\n" * 3 + " ".join(text.split()[:3]), "temperature": 0, "max_tokens": 48} for text in texts
+    ]
     bodies[1]["prompt"] = "far too long " * 1000
     records = [{"body": body, "tags": {"task": "code_edit"}} for body in bodies]
     document = {
@@ -41,7 +43,7 @@ def study(tmp_path_factory, engine):
             NGRAM,
             {"method": "draft_model", "model": "distilbert/distilgpt2", "num_speculative_tokens": 2},
         ],
-        "objective": {"metric": "tpot_p50_ms"},
+        "objective": {"metric": "itl_p50_ms"},
         "constraints": [
             {"metric": "kv_cache_tokens", "min_vs_baseline": 0.9},
             {"metric": "memory_peak_gib", "max": 16},
