@@ -44,12 +44,13 @@ def program(name):
 
 
 class Workspace:
-    def __init__(self, folder, command=(SPECTUNE,)):
+    def __init__(self, folder, command=(SPECTUNE,), hub=False):
+        """Without `hub`, the model hub is off: most tests name models that do not exist."""
         self.folder, self.command = folder, list(command)
         inherited = {key: value for key, value in os.environ.items() if not key.startswith(("SPECTUNE_", "RAY_"))}
         for key in ("VLLM_API_KEY", "OPENAI_API_KEY", "PYTHONDONTWRITEBYTECODE"):
             inherited.pop(key, None)
-        self.env = inherited | {"SPECTUNE_HOME": str(folder / "home")}
+        self.env = inherited | {"SPECTUNE_HOME": str(folder / "home")} | ({} if hub else {"HF_HUB_OFFLINE": "1"})
         self.database = folder / "home" / "spectune.db"
 
     def trace(self, records, name="trace.jsonl"):

@@ -1,10 +1,12 @@
 import pytest
 
+from tests.support import Workspace
+
 pytestmark = [pytest.mark.vllm, pytest.mark.extended, pytest.mark.timeout(2400)]
 
 
-def test_the_demo_measures_both_methods_and_answers(workspace):
-    result = workspace.json("demo")
+def test_the_demo_measures_both_methods_and_answers(tmp_path):
+    result = Workspace(tmp_path, hub=True).json("demo")
     assert result["verdict"] in ("enable", "leave_off")
     baseline, *candidates = result["trials"]
     assert {trial["state"] for trial in candidates} == {"complete"}

@@ -24,7 +24,7 @@ def engine():
 
 @pytest.fixture(scope="module")
 def study(tmp_path_factory, engine):
-    workspace = Workspace(tmp_path_factory.mktemp("vllm"))
+    workspace = Workspace(tmp_path_factory.mktemp("vllm"), hub=True)
     example = map(json.loads, (ROOT / "traces" / "code_and_json.jsonl").read_text().splitlines())
     # The model goes on copying these, so ngram wins by more than a busy machine's noise could undo.
     texts = [each["body"]["messages"][1]["content"] for each in example if each["tags"]["task"] == "code_edit"]

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from tuner.cli import leaderboard, replay, results, run
+from tuner.cli import capture, estimate, leaderboard, planning, replay, results, run, schema, traces
 from tuner.cli.options import Database
 from tuner.errors import SpectuneError
 
@@ -20,6 +20,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(run.demo)
+app.command()(planning.init)
+app.command()(planning.check)
 app.command()(run.run)
 app.command("list")(results.list_studies)
 app.command()(results.status)
@@ -28,6 +30,14 @@ app.command()(results.logs)
 app.command()(results.recommend)
 app.command()(leaderboard.ui)
 app.command()(replay.replay)
+app.command()(estimate.estimate)
+app.command()(schema.schema)
+
+trace_app = typer.Typer(help="Record, look at and convert traffic.", no_args_is_help=True, rich_markup_mode=None)
+trace_app.command()(capture.capture)
+trace_app.command()(traces.inspect)
+trace_app.command()(traces.convert)
+app.add_typer(trace_app, name="trace")
 
 
 def _print_version(wanted: bool) -> None:

@@ -36,7 +36,9 @@ class RemoteWorker:
             if not ray.wait([self._actor.status.remote(False)], timeout=20)[0]:
                 say("Waiting for a Ray worker with free resources.")
             facts = ray.get(
-                self._actor.set_up.remote(spec, plan.loads, plan.bodies, str(plan.file.folder), environment)
+                self._actor.set_up.remote(
+                    spec, plan.schedule.loads, plan.schedule.bodies, str(plan.file.folder), environment
+                )
             )
         if facts is None:
             fix = "install vLLM there, or give the path of its `vllm`"

@@ -15,7 +15,7 @@ def require_same_study(stored: Study, plan: Plan) -> None:
     if baseline_of(stored.trials) is None:
         return
     name = plan.spec.name
-    if stored.setup["trace_sha256"] != plan.trace_sha256:
+    if stored.setup["trace_sha256"] != plan.trace.sha256:
         raise plan.file.error(("trace",), f"the trace has changed since the study `{name}` was measured. {_FIX}")
     if found := _difference(_conditions(stored.spec), _conditions(plan.spec), ()):
         place, before, now = found

@@ -3,30 +3,15 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from tuner.errors import suggest
 from tuner.study.metrics import CONSTRAINT_METRICS, LATENCY_METRICS, OBJECTIVE_METRICS, SPECULATION_METRICS
+from tuner.study.section import Count, Number, Positive, Section, Text, Whole
+from tuner.study.trace_source import TraceSource
 
 DEFAULT_DURATION_S = 120.0
 MIN_DRAIN_S = 60.0
-
-
-def _not_boolean(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("must be a number, not true or false")
-    return value
-
-
-Number = Annotated[float, BeforeValidator(_not_boolean)]
-Whole = Annotated[int, BeforeValidator(_not_boolean)]
-Positive = Annotated[Number, Field(gt=0)]
-Count = Annotated[Whole, Field(ge=1)]
-Text = Annotated[str, Field(min_length=1)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
 class Engine(Section):
@@ -43,16 +28,6 @@ class Engine(Section):
         if isinstance(env, dict) and any(not name or "=" in name for name in env):
             raise ValueError("write each variable as `NAME: value`, not `NAME=value`")
         return env
-
-
-class TraceSource(Section):
-    path: Text
-    replicas: Count = 1
-
-    @model_validator(mode="before")
-    @classmethod
-    def _path_alone(cls, value: object) -> object:
-        return {"path": value} if isinstance(value, str) else value
 
 
 class Load(Section):

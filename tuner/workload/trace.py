@@ -29,6 +29,8 @@ class Trace:
     """In order of arrival."""
     bodies: Spool
     sha256: str
+    notes: tuple[str, ...] = ()
+    """What was dropped, assumed or selected on the way."""
 
     @property
     def timed(self) -> bool:

@@ -1,0 +1,2 @@
+def estimate() -> None:
+    raise NotImplementedError

@@ -1,0 +1,6 @@
+def init() -> None:
+    raise NotImplementedError
+
+
+def check() -> None:
+    raise NotImplementedError

@@ -1,0 +1,6 @@
+def inspect() -> None:
+    raise NotImplementedError
+
+
+def convert() -> None:
+    raise NotImplementedError
