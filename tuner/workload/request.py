@@ -7,6 +7,7 @@ from tuner.workload.spool import Span
 
 class Request(Struct, frozen=True, gc=False, array_like=True):
     line: int
+    """Its line in the trace. No two requests share one: where a line holds several, they are numbered on."""
     body: Span
     chat: bool
     time: float | None = None
@@ -14,6 +15,11 @@ class Request(Struct, frozen=True, gc=False, array_like=True):
     session: str | None = None
     temperature: float | None = None
     tags: tuple[tuple[str, str], ...] = ()
+    answer: Span | None = None
+    """The recorded answer's UTF-8 text, in the same spool as the bodies."""
+    prompt_tokens: int | None = None
+    output_tokens: int | None = None
+    """Both counts are as the trace states them."""
 
 
 class Send(Struct, frozen=True, gc=False, array_like=True):

@@ -55,6 +55,8 @@ def read_trace(path: Path) -> Trace:
                     f"`time` is {clock} here but {first_clock} on line {requests[0].line}; "
                     "write it the same way in every row"
                 )
+            response = row["response"] if isinstance(row.get("response"), dict) else {}
+            text = response.get("text")
             request = Request(
                 line=number,
                 body=bodies.append(msgspec.json.encode(body)),
@@ -63,6 +65,9 @@ def read_trace(path: Path) -> Trace:
                 session=_session(row.get("session")),
                 temperature=body.get("temperature"),
                 tags=tag_sets.setdefault(tags, tags),
+                answer=bodies.append(text.encode()) if isinstance(text, str) else None,
+                prompt_tokens=response.get("prompt_tokens"),
+                output_tokens=response.get("output_tokens"),
             )
         except ValueError as error:
             raise InputError(f"{path}, line {number}: {error}") from None
