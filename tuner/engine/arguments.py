@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Mapping
 
+from tuner.engine.versions import PER_REQUEST_ACCEPTANCE, release_of
 from tuner.study.document import PlacedError
 from tuner.study.schema import Engine
 from tuner.study.secrets import flag_name
@@ -57,14 +58,20 @@ def gpus_needed(args: list[str]) -> int:
     return math.prod(int(size) for size in sizes if size.isdecimal())
 
 
+def tensor_parallel_size(args: list[str]) -> int:
+    size = flag_value(args, *_PARALLEL_FLAGS[0]) or ""
+    return int(size) if size.isdecimal() else 1
+
+
 def serve_arguments(model: str, args: list[str], config: SpeculativeConfig | None) -> list[str]:
     """What follows `vllm`, in a trial and in production alike."""
     return ["serve", model, *args, *(["--speculative-config", json.dumps(config)] if config else [])]
 
 
 def offers_per_request_acceptance(version: str | None) -> bool:
-    found = re.match(r"(\d+)\.(\d+)", version or "")
-    return found is not None and (int(found[1]), int(found[2])) >= (0, 32)
+    """An unknown flag stops vLLM, so an unknown version does not get it."""
+    release = release_of(version)
+    return release.is_known and release.number in PER_REQUEST_ACCEPTANCE
 
 
 def engine_environment(base: Mapping[str, str], engine: Engine) -> dict[str, str]:

@@ -1,44 +1,168 @@
-"""Refuse a search space that vLLM would refuse, or that would change the model's answers."""
+"""Refuse a search space that vLLM would refuse, or that would change the model's answers; complete the rest."""
 
+import json
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
+from tuner.engine import proposers, versions
+from tuner.engine.proposers import LOSSY, METHODS, OPTIONS
+from tuner.engine.versions import Release, Span
 from tuner.errors import resembles, suggest
 from tuner.study.document import PlacedError
-from tuner.study.space import Branch
+from tuner.study.space import PASSTHROUGH, Branch, SpeculativeConfig
 
-_NEED_A_MODEL = ("draft_model", "eagle", "eagle3", "medusa", "mlp_speculator", "dflash")
-_METHODS = ("ngram", "ngram_gpu", "suffix", *_NEED_A_MODEL, "mtp", "dspark", "dfly")
-_COUNTS = ("num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max", "draft_tensor_parallel_size")
-# Other keys pass through to vLLM, unless they look like a slip for one of these.
-_KEYS = (*_COUNTS, "model", "subfolder", "revision", "quantization", "num_speculative_tokens_per_batch_size")
-_LOSSY = {"fly": "accepts drafts that the model would reject", "synthetic": "accepts drafts by chance"}
+_DEPTH = "num_speculative_tokens"
+_BOUNDS = ("prompt_lookup_min", "prompt_lookup_max")
+_DRAFT_TP = "draft_tensor_parallel_size"
+_ON_PURPOSE = f"(for a plugin or a newer vLLM, add `{PASSTHROUGH}: true` to the entry)"
 
 
 def check_branch(branch: Branch) -> None:
+    """Raise for a mistake that no release accepts."""
+
     def refuse(key: str, message: str) -> PlacedError:
         return PlacedError(("search_space", branch.entry, key), message)
 
-    method, options = branch.method, branch.options
-    if method not in _METHODS and not method.endswith("_mtp"):
-        raise refuse("method", f"unknown method `{method}`; {suggest(method, _METHODS)}")
+    method, options = _method(branch), branch.options
+    if method in proposers.NEVER_METHODS and not branch.passthrough:
+        raise refuse("method", proposers.NEVER_METHODS[method])
+    if method in LOSSY:
+        raise refuse("method", _lossy(method))
+    if method not in METHODS and not branch.passthrough:
+        raise refuse("method", f"unknown method `{method}`; {suggest(method, METHODS)} {_ON_PURPOSE}")
     for key, values in options.items():
-        if key not in _KEYS and resembles(key, _KEYS):
-            raise refuse(key, f"unknown key `{key}`; {suggest(key, _KEYS)}")
         for value in values:
-            if problem := _problem(key, value):
+            if problem := _unsafe(key, value) or _problem(key, value, branch):
                 raise refuse(key, problem)
-    if "num_speculative_tokens" not in options:
-        raise refuse("num_speculative_tokens", "missing; add a number, a list or a range such as `{min: 1, max: 8}`")
-    if method in _NEED_A_MODEL and not {"model", "subfolder"} & set(options):
+    if _DEPTH not in options:
+        raise refuse(_DEPTH, "missing; add a number, a list or a range such as `{min: 1, max: 8}`")
+    if method in proposers.NEED_A_MODEL and not {"model", "subfolder"} & set(options):
         raise refuse("model", f"missing; `{method}` needs the hub id or folder of its draft weights")
+    if {"model", "subfolder"} <= set(options):
+        raise refuse("subfolder", "it names a folder inside the target, so it cannot go with `model`; keep one")
 
 
-def _problem(key: str, value: Any) -> str | None:
-    if key in _COUNTS and (type(value) is not int or value < 1):
-        baseline = " (the baseline is always measured)" if key == "num_speculative_tokens" and value == 0 else ""
-        return f"must be a whole number of at least 1, not `{value!r}`{baseline}"
-    if key == "model" and not (isinstance(value, str) and value):
-        return "must be a hub id or a folder"
-    if key == "rejection_sample_method" and str(value) in _LOSSY:
-        return f"`{value}` {_LOSSY[value]}, so the answers change; remove it"
+def for_release(branch: Branch, release: Release) -> tuple[Branch, list[str]]:
+    """The branch with both ngram bounds and no key that would do nothing, and warnings about it."""
+    method, warnings = _method(branch), []
+    options = {}
+    for key, values in branch.options.items():
+        if why := _why_left_out(method, key, values, release):
+            warnings.append(f"`{key}` is left out: {why}.")
+        else:
+            options[key] = values
+    if unchecked := [name for name in (method, *options) if name not in METHODS and name not in OPTIONS]:
+        warnings.append(f"{', '.join(f'`{name}`' for name in unchecked)} will reach vLLM unchecked.")
+    if method == "suffix" and release.number in versions.SUFFIX_NEEDS_ARCTIC:
+        warnings.append(f"`suffix` starts on {release.name} only where `arctic-inference` is installed beside it.")
+    if len(options.get(_DRAFT_TP, [])) > 1 and method in METHODS.keys() - {"draft_model", "dspark"}:
+        warnings.append(f"vLLM splits `{method}` weights as the target's, so `{_DRAFT_TP}` is not worth searching.")
+    branch = replace(branch, method=method, options=options)
+    return _with_bounds(branch) if method in proposers.NGRAMS else branch, warnings
+
+
+def refusal(config: SpeculativeConfig, release: Release, tensor_parallel_size: int) -> str | None:
+    """Why this release would refuse a config of `for_release`. Names outside the table were passed on purpose."""
+    method = config["method"]
+    if why := _absence(f"`{method}`", versions.METHOD_SPANS.get(method), release):
+        return why
+    for key, value in config.items():
+        if why := _absence(f"`{key}`", versions.KEY_SPANS.get(key), release):
+            return why
+        if why := _absence(f"`{key}: {value}`", versions.VALUE_SPANS.get(key, {}).get(str(value)), release):
+            return why
+        if (why := _clash(versions.REFUSED, method, key, release)) and value != OPTIONS[key].default:
+            return f"`{method}` cannot use `{key}` on {release.name}: {why}"
+    return _bad_combination(config, release, tensor_parallel_size)
+
+
+def _method(branch: Branch) -> str:
+    """Names such as `deepseek_mtp` are deprecated aliases in every release."""
+    return "mtp" if branch.method.endswith("_mtp") and not branch.passthrough else branch.method
+
+
+def _lossy(sampler: str) -> str:
+    return f"`{sampler}` {LOSSY[sampler]}, so the answers change; remove it"
+
+
+def _unsafe(key: str, value: Any) -> str | None:
+    sampler = str(value) if key == "rejection_sample_method" else key.partition("_")[0]
+    return _lossy(sampler) if sampler in LOSSY else proposers.NEVER_KEYS.get(key)
+
+
+def _problem(key: str, value: Any, branch: Branch) -> str | None:
+    if key not in OPTIONS:
+        if branch.passthrough:
+            return None
+        if resembles(key, [*OPTIONS, PASSTHROUGH]):
+            return f"unknown key `{key}`; {suggest(key, [*OPTIONS, PASSTHROUGH])}"
+        keys = [name for name, option in OPTIONS.items() if _method(branch) in option.methods]
+        return f"unknown key `{key}`, which would stop vLLM; {suggest(key, keys)} {_ON_PURPOSE}"
+    if branch.passthrough and key in versions.VALUE_SPANS and isinstance(value, str):
+        return None
+    try:
+        _adapter(key).validate_python(value, strict=True)
+    except ValidationError:
+        baseline = " (the baseline is always measured)" if key == _DEPTH and value == 0 else ""
+        return f"must be {OPTIONS[key].kind.expected}, not `{json.dumps(value, ensure_ascii=False)}`{baseline}"
+    return None
+
+
+@cache
+def _adapter(key: str) -> TypeAdapter[Any]:
+    return TypeAdapter(OPTIONS[key].kind.type)
+
+
+def _why_left_out(method: str, key: str, values: list[Any], release: Release) -> str | None:
+    if key not in OPTIONS:
+        return None
+    if method in METHODS and method not in OPTIONS[key].methods:
+        return f"`{method}` does not use it"
+    if why := _clash(versions.IGNORED, method, key, release):
+        return f"`{method}` ignores it on {release.name}, where {why}"
+    # Without the default among them, the user asked only for what this release cannot do, and `refusal` says so.
+    if OPTIONS[key].default in values:
+        return _absence("it", versions.KEY_SPANS[key], release)
+    return None
+
+
+def _with_bounds(branch: Branch) -> Branch:
+    """vLLM copies a lone bound to the other. Written out, the config means the same to every reader."""
+    given = [branch.options[key] for key in _BOUNDS if key in branch.options]
+    if len(given) == 2:
+        return branch
+    values = given[0] if given else [proposers.DEFAULT_LOOKUP]
+    others = {key: each for key, each in branch.options.items() if key not in _BOUNDS}
+    return replace(branch, options=others | dict.fromkeys(_BOUNDS, values), tied=_BOUNDS)
+
+
+def _clash(clashes: tuple[versions.Clash, ...], method: str, key: str, release: Release) -> str | None:
+    found = (each for each in clashes if each.key == key and method in each.methods and release.number in each.span)
+    return next((each.why for each in found), None)
+
+
+def _absence(what: str, span: Span | None, release: Release) -> str | None:
+    if span is None or release.number in span:
+        return None
+    if release.number in Span(span.since):
+        return f"{what} is gone from {release.name}; it was removed in {span.until}"
+    return f"{what} needs vLLM {span.since} or later, and this is {release.name}"
+
+
+def _bad_combination(config: SpeculativeConfig, release: Release, target_tp: int) -> str | None:
+    method, draft_tp = config["method"], config.get(_DRAFT_TP, target_tp)
+    if draft_tp not in (1, target_tp):
+        allowed = "1, the target's size" if target_tp == 1 else f"1 or the target's size, {target_tp}"
+        return f"`{_DRAFT_TP}` must be {allowed}, not {draft_tp}"
+    if method == "draft_model" and draft_tp != target_tp and release.number in versions.DRAFT_MODEL_NEEDS_TARGET_TP:
+        return f"on {release.name} a draft model's `{_DRAFT_TP}` must be the target's size, {target_tp}"
+    if method == "dfly" and config[_DEPTH] > proposers.MAX_DFLY_DEPTH:
+        return f"`dfly` drafts at most {proposers.MAX_DFLY_DEPTH} tokens"
+    if method != "dspark" and config.get("enable_adaptive_verification") and config.get("use_local_argmax_reduction"):
+        return "`enable_adaptive_verification` needs the draft's logits, which `use_local_argmax_reduction` leaves out"
+    if config.get("use_heterogeneous_vocab") and config.get("draft_sample_method", "greedy") != "greedy":
+        return "`use_heterogeneous_vocab` needs `draft_sample_method: greedy`"
     return None

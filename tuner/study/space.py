@@ -3,7 +3,8 @@
 import itertools
 import json
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tuner.errors import suggest
@@ -12,6 +13,7 @@ from tuner.study.document import Place, PlacedError
 SpeculativeConfig = dict[str, Any]
 
 MAX_CONFIGS = 100_000
+PASSTHROUGH = "passthrough"
 
 
 def config_key(config: SpeculativeConfig | None) -> str:
@@ -24,25 +26,45 @@ class Branch:
     """Its position in the study's `search_space`; an entry that lists several methods gives several branches."""
     method: str
     options: dict[str, list[Any]]
+    passthrough: bool = False
+    """The user allows a method and keys that spectune does not know."""
+    tied: tuple[str, ...] = ()
+    """Options that share one list of values, and take the same one in every config."""
+    skipped: frozenset[str] = frozenset()
 
     def configs(self) -> list[SpeculativeConfig]:
-        combinations = itertools.product(*self.options.values())
-        configs = ({"method": self.method, **dict(zip(self.options, each, strict=True))} for each in combinations)
-        return [config for config in configs if _bounds_in_order(config)]
+        free = {key: values for key, values in self.options.items() if key not in self.tied[1:]}
+        configs = []
+        for values in itertools.product(*free.values()):
+            config = {"method": self.method, **dict(zip(free, values, strict=True))}
+            if self.tied:
+                config |= dict.fromkeys(self.tied, config[self.tied[0]])
+            if _bounds_in_order(config) and not (self.skipped and config_key(config) in self.skipped):
+                configs.append(config)
+        return configs
+
+    def without(self, configs: Iterable[SpeculativeConfig]) -> "Branch":
+        """The same options, with these configs skipped. It may have none left."""
+        return replace(self, skipped=self.skipped | {config_key(config) for config in configs})
 
 
 def parse_space(entries: list[dict[str, Any]]) -> list[Branch]:
     branches, size = [], 0
     for number, entry in enumerate(entries):
         place = ("search_space", number)
-        options = {key: _values(value, (*place, key)) for key, value in entry.items()}
+        passthrough = entry.get(PASSTHROUGH, False)
+        if not isinstance(passthrough, bool):
+            raise PlacedError((*place, PASSTHROUGH), "must be true or false")
+        options = {key: _values(value, (*place, key)) for key, value in entry.items() if key != PASSTHROUGH}
         size += math.prod(len(values) for values in options.values())
         if size > MAX_CONFIGS:
             raise PlacedError(place, f"the space has over {MAX_CONFIGS:,} configs; narrow its ranges")
         if "method" not in options:
             raise PlacedError(place, "`method` is missing; add one, such as `method: ngram`")
         for method in options.pop("method"):
-            branch = Branch(number, str(method), options)
+            if not (isinstance(method, str) and method):
+                raise PlacedError((*place, "method"), "must be the name of a method, such as `ngram`")
+            branch = Branch(number, method, options, passthrough)
             if not branch.configs():
                 raise PlacedError(place, "`prompt_lookup_min` is always above `prompt_lookup_max`; swap them")
             branches.append(branch)
