@@ -97,10 +97,10 @@ def _problem(key: str, value: Any, branch: Branch) -> str | None:
     if key not in OPTIONS:
         if branch.passthrough:
             return None
-        if resembles(key, [*OPTIONS, PASSTHROUGH]):
-            return f"unknown key `{key}`; {suggest(key, [*OPTIONS, PASSTHROUGH])}"
+        if resembles(key, OPTIONS):
+            return f"unknown key `{key}`; {suggest(key, OPTIONS)}"
         keys = [name for name, option in OPTIONS.items() if _method(branch) in option.methods]
-        return f"unknown key `{key}`, which would stop vLLM; {suggest(key, keys)} {_ON_PURPOSE}"
+        return f"unknown key `{key}`, which would stop vLLM; {suggest(key, [*keys, PASSTHROUGH])} {_ON_PURPOSE}"
     if branch.passthrough and key in versions.VALUE_SPANS and isinstance(value, str):
         return None
     try:
@@ -124,9 +124,10 @@ def _why_left_out(method: str, key: str, values: list[Any], release: Release) ->
     if why := _clash(versions.IGNORED, method, key, release):
         return f"`{method}` ignores it on {release.name}, where {why}"
     # Without the default among them, the user asked only for what this release cannot do, and `refusal` says so.
-    if OPTIONS[key].default in values:
-        return _absence("it", versions.KEY_SPANS[key], release)
-    return None
+    if (default := OPTIONS[key].default) not in values:
+        return None
+    span = versions.VALUE_SPANS.get(key, {}).get(default)
+    return _absence("it", versions.KEY_SPANS[key], release) or _absence(f"`{default}`", span, release)
 
 
 def _with_bounds(branch: Branch) -> Branch:
