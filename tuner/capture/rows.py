@@ -1,0 +1,133 @@
+"""An exchange as a row of the native trace."""
+
+import json
+import zlib
+from typing import Any
+
+from tuner.capture.answers import read_answer
+from tuner.capture.credentials import credentials_of, is_credential_header
+from tuner.capture.exchange import MAX_REQUEST_BYTES, MAX_RESPONSE_BYTES, Exchange, Headers, Skipped, header
+from tuner.capture.masks import Masker
+from tuner.capture.settings import Settings
+
+_TAG_PREFIX = "x-tag-"
+_NUMBERS = ("temperature", "top_p", "max_tokens", "max_completion_tokens", "n")
+_MAX_LINE_BYTES = 60 * 2**20
+_MAX_DEPTH = 60
+
+
+class Rows:
+    def __init__(self, settings: Settings, secret: bytes) -> None:
+        self._settings, self._secret = settings, secret
+
+    def build(self, exchange: Exchange) -> dict[str, Any]:
+        settings = self._settings
+        body = _body(exchange)
+        if (settings.masks or settings.patterns) and _has_token_ids(body):
+            raise Skipped("token_ids")
+        headers = [(name.decode("latin-1"), value.decode(errors="replace")) for name, value in exchange.headers]
+        credentials = credentials_of(headers, exchange.query.decode("latin-1"), body)
+        masker = Masker(self._secret, settings.masks, settings.patterns, credentials)
+        session = self._session(headers, body, masker)
+        row = {"time": exchange.time, "body": masker.body(body)}
+        if response := _response(exchange, body):
+            row["response"] = response | ({"text": masker.text(response["text"])} if "text" in response else {})
+        if session:
+            row["session"] = session
+        if tags := self._tags(headers, masker):
+            row["tags"] = tags
+        return row
+
+    def _session(self, headers: list[tuple[str, str]], body: dict[str, Any], masker: Masker) -> str | None:
+        name = self._settings.session_header
+        if given := next((value for key, value in headers if key == name), None):
+            return masker.mask("id", given) if is_credential_header(name) else masker.identifier(given)
+        for holder in (body, body.get("vllm_xargs"), body.get("metadata")):
+            if isinstance(holder, dict) and type(found := holder.get("session_id")) in (str, int) and found != "":
+                return masker.identifier(str(found))
+        return None
+
+    def _tags(self, headers: list[tuple[str, str]], masker: Masker) -> dict[str, str]:
+        tags: dict[str, str] = {}
+        for name, value in headers:
+            tag = self._settings.tag_headers.get(name) or (name.startswith(_TAG_PREFIX) and name[len(_TAG_PREFIX) :])
+            if tag and value:
+                tags.setdefault(tag, masker.mask("key", value) if is_credential_header(name) else masker.text(value))
+        return tags
+
+
+def encode(row: dict[str, Any]) -> bytes:
+    try:
+        text = json.dumps(row, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    except ValueError:
+        raise Skipped("not_a_request") from None
+    # Some readers end a line at these.
+    for character in "\x85\u2028\u2029":
+        text = text.replace(character, f"\\u{ord(character):04x}")
+    # Half a surrogate pair is not UTF-8.
+    line = text.encode(errors="replace") + b"\n"
+    if len(line) > _MAX_LINE_BYTES:
+        raise Skipped("too_large")
+    return line
+
+
+def _body(exchange: Exchange) -> dict[str, Any]:
+    """The request, if a trace can hold it: one bad row would keep the whole file from being read."""
+    try:
+        body = json.loads(_decompressed(exchange.request, exchange.headers, MAX_REQUEST_BYTES) or b"")
+        if not isinstance(body, dict) or not _has_prompt(body) or _depth(body) > _MAX_DEPTH:
+            raise ValueError
+        for key in _NUMBERS:
+            # vLLM takes "0.7" for 0.7.
+            if body.get(key) is not None and type(body[key]) not in (int, float):
+                number = float(body[key])
+                body[key] = int(number) if number.is_integer() else number
+    except (ValueError, TypeError, RecursionError):
+        raise Skipped("not_a_request") from None
+    return body
+
+
+def _has_prompt(body: dict[str, Any]) -> bool:
+    if "messages" not in body:
+        return isinstance(body.get("prompt"), str | list) and bool(body["prompt"])
+    messages = body["messages"]
+    return bool(messages) and all(isinstance(each, dict) and isinstance(each.get("role"), str) for each in messages)
+
+
+def _depth(body: dict[str, Any]) -> int:
+    depth, level = 0, list[Any]([body])
+    while level:
+        children = (each.values() if isinstance(each, dict) else each for each in level)
+        depth, level = depth + 1, [child for each in children for child in each if isinstance(child, dict | list)]
+    return depth
+
+
+def _has_token_ids(body: dict[str, Any]) -> bool:
+    return isinstance(prompt := body.get("prompt"), list) and not all(isinstance(each, str) for each in prompt)
+
+
+def _response(exchange: Exchange, body: dict[str, Any]) -> dict[str, Any]:
+    # The server's own message is left out: it may quote the request.
+    if exchange.status >= 300:
+        return {"error": f"HTTP {exchange.status}"}
+    data = _decompressed(exchange.response, exchange.response_headers, MAX_RESPONSE_BYTES)
+    if data is None:
+        return {"error": exchange.error} if exchange.error else {}
+    return read_answer(data, body, exchange.error)
+
+
+def _decompressed(data: bytearray, headers: Headers, limit: int) -> bytes | None:
+    """None if the encoding is one that the standard library lacks, or the data is damaged."""
+    encoding = header(headers, b"content-encoding").strip().lower()
+    if encoding in (b"", b"identity"):
+        return bytes(data)
+    # With a gzip or zlib header, or as the bare stream that some servers call deflate.
+    for window in (32 + zlib.MAX_WBITS, -zlib.MAX_WBITS) if encoding in (b"gzip", b"x-gzip", b"deflate") else ():
+        try:
+            plain = zlib.decompressobj(window).decompress(data, limit + 1)
+        except zlib.error:
+            continue
+        if len(plain) > limit:
+            raise Skipped("too_large")
+        return plain
+    return None
