@@ -1,2 +1,139 @@
-def estimate() -> None:
-    raise NotImplementedError
+"""`estimate`."""
+
+import dataclasses
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from tuner.cli.options import AsJson
+from tuner.errors import InputError
+
+if TYPE_CHECKING:
+    from tuner.plan.estimate.proposers import Build
+    from tuner.plan.estimate.summary import ConfigEstimate, Estimate
+
+_DEPTHS = [1, 2, 3, 4, 5, 6, 7, 8]
+_WINDOWS = ["1-4", "1-8", "2-4", "2-8", "3-8", "5-5"]
+_MOST_TOKENS = 64
+
+
+def estimate(
+    trace: Annotated[Path, typer.Argument(metavar="TRACE", help="A trace with recorded answers.")],
+    model: Annotated[
+        str, typer.Option("--model", metavar="MODEL", help="Hub id or folder. Only its tokenizer is read.")
+    ],
+    revision: Annotated[str | None, typer.Option(metavar="REV", help="The model's branch, tag or commit.")] = None,
+    chat_template: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", exists=True, dir_okay=False, help="The server's, if it is not the model's own."),
+    ] = None,
+    depth: Annotated[
+        list[int] | None,
+        typer.Option(metavar="K", min=1, max=_MOST_TOKENS, help="Speculative tokens; may be repeated. Default: 1-8."),
+    ] = None,
+    lookup: Annotated[
+        list[str] | None,
+        typer.Option(metavar="MIN-MAX", help=f"An ngram window; may be repeated. Default: {', '.join(_WINDOWS)}."),
+    ] = None,
+    vllm_version: Annotated[
+        str | None, typer.Option(metavar="VERSION", help="As `vllm --version` prints it. Default: the newest known.")
+    ] = None,
+    model_runner: Annotated[
+        Literal["v1", "v2"] | None, typer.Option(case_sensitive=False, help="Default: that of the version.")
+    ] = None,
+    prefill_share: Annotated[
+        float | None, typer.Option(metavar="SHARE", help="Mean TTFT over mean end-to-end latency; tightens the bound.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say what ngram and suffix could gain on a trace, with no GPU."""
+    from tuner.cli.output import print_json
+    from tuner.cli.progress import StatusLine
+    from tuner.engine.tokenizer import ModelTokenizer
+    from tuner.plan.estimate.recorded import has_answer
+    from tuner.plan.estimate.summary import configs_for, estimate_trace
+    from tuner.workload.trace import read_trace
+
+    build = _build(vllm_version, model_runner)
+    if prefill_share is not None and not 0 <= prefill_share < 1:
+        raise InputError("--prefill-share: give a fraction from 0 to below 1, like 0.2")
+    configs = configs_for(depth or _DEPTHS, [_window(each) for each in lookup or _WINDOWS])
+    recorded = read_trace(trace)
+    if not any(map(has_answer, recorded.requests)):
+        raise InputError(
+            f"{trace}: the trace has no answers, and drafts are checked against them; "
+            'record it with `spectune trace capture`, or add "response": {"text": "..."} to its rows'
+        )
+    line = StatusLine()
+    try:
+        result = estimate_trace(
+            recorded,
+            ModelTokenizer(model, revision, chat_template),
+            configs,
+            build=build,
+            prefill_share=prefill_share,
+            on_progress=lambda done: line.show(f"{done:,}/{len(recorded.requests):,} requests"),
+        )
+    finally:
+        line.clear()
+    if as_json:
+        print_json({"model": model} | dataclasses.asdict(result))
+    else:
+        _show(result)
+
+
+def _build(version: str | None, runner: str | None) -> "Build":
+    from tuner.plan.estimate.proposers import NEWEST, build_of
+
+    build = NEWEST if version is None else build_of(version.strip())
+    if build is None:
+        raise InputError(f"--vllm-version: `{version}` is not a version; give one like {NEWEST.version}")
+    if runner == "v1" and build.v2_only:
+        raise InputError(f"--model-runner: vLLM {build.version} has only v2; give the server's `--vllm-version`")
+    return dataclasses.replace(build, v2=runner == "v2") if runner else build
+
+
+def _window(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"(\d{1,3})(?:-(\d{1,3}))?", text.strip())
+    shortest, longest = (int(found[1]), int(found[2] or found[1])) if found else (0, 0)
+    if not 1 <= shortest <= longest <= _MOST_TOKENS:
+        raise InputError(f"--lookup: `{text}` is not a window; give MIN-MAX between 1 and {_MOST_TOKENS}, like 2-4")
+    return shortest, longest
+
+
+def _show(result: "Estimate") -> None:
+    from tuner.cli.output import plain, print_table
+    from tuner.study.wording import config_label, counted
+
+    rows: dict[str, dict[str, ConfigEstimate]] = {}
+    for each in result.estimates:
+        method, depth, *window = config_label(each.speculative_config).split()
+        rows.setdefault(" ".join([method, *window]), {})[depth] = each
+    print(
+        f"{counted(result.requests, 'request')}, {counted(result.prompt_tokens, 'prompt token')}, "
+        f"{counted(result.output_tokens, 'output token')}.\n\nTokens per step (1.00 without speculation)"
+    )
+    print_table([{"config": name} | {k: f"{row[k].tokens_per_step:.2f}" for k in row} for name, row in rows.items()])
+    print("Tokens per step by segment, with ngram's best window")
+    print_table(_segment_rows(rows))
+    print("Upper bound on the end-to-end gain")
+    print_table([{"config": name} | {k: f"{row[k].max_gain:.2f}x" for k in row} for name, row in rows.items()])
+    print("This assumes:")
+    for line in [*(f"- {each}" for each in result.assumptions), *(f"Note: {each}" for each in result.notes)]:
+        print(plain(line))
+
+
+def _segment_rows(rows: dict[str, dict[str, "ConfigEstimate"]]) -> list[dict[str, str]]:
+    best = min((name for name in rows if name != "suffix"), key=lambda name: sum(k.steps for k in rows[name].values()))
+    table = []
+    for kind, named in next(iter(rows[best].values())).segments.items():
+        for name, segment in named.items():
+            heading = {"segment": f"{kind} {name}", "requests": f"{segment.requests:,}"}
+            for config in (each for each in (best, "suffix") if each in rows):
+                figures = {k: each.segments[kind][name].tokens_per_step for k, each in rows[config].items()}
+                cells = {k: "-" if figure is None else f"{figure:.2f}" for k, figure in figures.items()}
+                table.append(heading | {"config": config} | cells)
+                heading = dict.fromkeys(heading, "")
+    return table

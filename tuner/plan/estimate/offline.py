@@ -7,7 +7,7 @@ import numpy as np
 
 from tuner.plan.estimate.corpus import Corpus
 from tuner.plan.estimate.lookup import Batch, Exchange, Ints, accepted_by_lookup, find_matches
-from tuner.plan.estimate.proposers import Ngram, Proposer, Suffix, proposer_of
+from tuner.plan.estimate.proposers import NEWEST, Build, Ngram, Proposer, Suffix, build_of, proposer_of
 from tuner.study.space import SpeculativeConfig
 
 _BATCH_TOKENS = 200_000
@@ -18,9 +18,10 @@ def steps_per_request(
 ) -> list[list[int] | None]:
     """For each config, the steps that each exchange takes after its answer's first token.
 
-    None for a config that cannot be replayed: another method, or the `suffix` of vLLM before 0.35.
+    None for a config that cannot be replayed: another method, or the `suffix` of vLLM before 0.35. `version` is as
+    `vllm --version` prints it, with any `+cpu`; an unknown one counts as the newest.
     """
-    replay = Replay(configs, version)
+    replay = Replay(configs, build_of(version or "") or NEWEST)
     replay.extend(exchanges)
     return replay.steps
 
@@ -28,8 +29,8 @@ def steps_per_request(
 class Replay:
     """Takes exchanges in order of arrival. For suffix's memory, each ends before the next begins."""
 
-    def __init__(self, configs: list[SpeculativeConfig], version: str | None) -> None:
-        self._drafters = [proposer_of(config, version) for config in configs]
+    def __init__(self, configs: list[SpeculativeConfig], build: Build) -> None:
+        self._drafters = [proposer_of(config, build) for config in configs]
         self.steps: list[list[int] | None] = [None if each is None else [] for each in self._drafters]
         self._depths: defaultdict[Proposer, list[int]] = defaultdict(list)
         for proposer, depth in dict.fromkeys(filter(None, self._drafters)):
@@ -65,7 +66,7 @@ class Replay:
                         batch.tokens[start:end], batch.prompt_lengths[index], own.length[its], accepted[:, its]
                     )
             for depth, row in zip(depths, accepted, strict=True):
-                strides[proposer, depth] = np.minimum(row, depth) + 1
+                strides[proposer, depth] = (np.minimum(row, depth) + 1).astype(np.min_scalar_type(depth + 1))
         return strides
 
 

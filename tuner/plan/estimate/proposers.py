@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from tuner.study.space import SpeculativeConfig
 
-NEWEST_VERSION = "0.35.0"
 _V2_IS_DEFAULT = (0, 32)
 _V2_ONLY = (0, 35)
 
@@ -32,25 +31,34 @@ class Suffix:
 Proposer = Ngram | Suffix
 
 
-def release_of(version: str) -> tuple[int, int] | None:
-    found = re.match(r"v?(\d{1,4})\.(\d{1,4})(?!\d)", version.strip())
-    return (int(found[1]), int(found[2])) if found else None
+@dataclass(frozen=True)
+class Build:
+    version: str
+    v2: bool
+    v2_only: bool
+    """With V1 went Arctic Inference's `suffix`, which drafts by other rules than the built-in one."""
 
 
-def uses_v2(version: str | None) -> bool:
-    """V2 needs Triton. Where V1 still exists, a CPU build falls back to it."""
-    release = release_of(version or "") or _V2_ONLY
-    return release >= _V2_ONLY or (release >= _V2_IS_DEFAULT and "cpu" not in (version or "").lower())
+NEWEST = Build("0.35.0", v2=True, v2_only=True)
 
 
-def proposer_of(config: SpeculativeConfig, version: str | None) -> tuple[Proposer, int] | None:
-    """The proposer and its depth, or None if it cannot be replayed. An unknown version counts as the newest."""
+def build_of(version: str) -> Build | None:
+    """What this version runs by default, or None if it is not a version."""
+    if not (found := re.match(r"v?(\d{1,4})\.(\d{1,4})(?!\d)", version)):
+        return None
+    release = int(found[1]), int(found[2])
+    # V2 needs Triton. A CPU build may lack it, as the demo's does, and then falls back to V1.
+    v2 = release >= (_V2_ONLY if "cpu" in version else _V2_IS_DEFAULT)
+    return Build(version, v2, v2_only=release >= _V2_ONLY)
+
+
+def proposer_of(config: SpeculativeConfig, build: Build) -> tuple[Proposer, int] | None:
+    """The proposer and its depth, or None if it cannot be replayed."""
     depth = config.get("num_speculative_tokens")
     if config.get("method") in ("ngram", "ngram_gpu") and depth:
         shortest, longest = config.get("prompt_lookup_min"), config.get("prompt_lookup_max")
-        return Ngram(shortest or longest or 5, longest or shortest or 5, uses_v2(version)), depth
-    # Before it was built in, `suffix` was Arctic Inference's suffix tree, which drafts by other rules.
-    if config.get("method") == "suffix" and (release_of(version or "") or _V2_ONLY) >= _V2_ONLY:
+        return Ngram(shortest or longest or 5, longest or shortest or 5, build.v2), depth
+    if config.get("method") == "suffix" and build.v2_only:
         longest = config.get("suffix_decoding_max_tree_depth", 24)
         remembers = longest >= 2 and config.get("suffix_decoding_max_cached_requests") != 0
         corpus_tokens = config.get("suffix_decoding_corpus_tokens", 2**20) if remembers else 0
