@@ -27,7 +27,7 @@ def test_tokens_per_step_by_config_and_segment(workspace, model):
     trace = workspace.trace(copy_and_invention())
     result = workspace.json("estimate", trace, "--model", model, "--depth", 3, "--depth", 1, "--lookup", "1-2")
     assert [result[key] for key in ("requests", "prompt_tokens", "output_tokens", "notes")] == [2, 328, 42, []]
-    assert (result["vllm_version"], result["model_runner"]) == ("0.35.0", "v2")
+    assert (result["vllm_version"], result["model_runner"]) == ("0.35", "v2")
     configs = [each["speculative_config"] for each in result["estimates"]]
     assert configs[1] == {
         "method": "ngram",
@@ -98,9 +98,17 @@ def test_what_is_skipped_or_doubtful_is_said(workspace, model):
         row("w1", ""),
         {"body": chat("w1")},
     ]
-    result = workspace.json("estimate", workspace.trace(records), "--model", model, "--chat-template", template)
+    result = workspace.json(
+        "estimate", workspace.trace(records), "--model", model, "--chat-template", template, "--vllm-version", "7.1"
+    )
     assert (result["requests"], result["skipped"]) == (2, {"no_answer": 2, "refused_prompt": 1})
-    for words_of_note in ("2 requests without an answer", "(No nines)", "1 of 2 prompts", "1 of 2 answers"):
+    for words_of_note in (
+        "2 requests without an answer",
+        "(No nines)",
+        "1 of 2 prompts",
+        "1 of 2 answers",
+        "7.1 is not",
+    ):
         assert any(words_of_note in note for note in result["notes"])
 
 

@@ -85,12 +85,12 @@ def estimate(
 
 
 def _build(version: str | None, runner: str | None) -> "Build":
-    from tuner.plan.estimate.proposers import NEWEST, build_of
+    from tuner.plan.estimate.proposers import HAS_V1, build_of
 
-    build = NEWEST if version is None else build_of(version.strip())
-    if build is None:
-        raise InputError(f"--vllm-version: `{version}` is not a version; give one like {NEWEST.version}")
-    if runner == "v1" and build.v2_only:
+    build = build_of(version)
+    if version is not None and not build.release.is_known:
+        raise InputError(f"--vllm-version: `{version}` is not a version; give one like 0.35.0")
+    if runner == "v1" and build.release.number not in HAS_V1:
         raise InputError(f"--model-runner: vLLM {build.version} has only v2; give the server's `--vllm-version`")
     return dataclasses.replace(build, v2=runner == "v2") if runner else build
 

@@ -82,7 +82,16 @@ def test_the_runners_differ(prompt, answer, on_v1, on_v2):
 
 @pytest.mark.parametrize(
     ("version", "steps"),
-    [(None, 1), ("dev", 1), ("0.35.0+cpu", 1), ("1.0", 1), ("v0.32.0", 1), ("0.32.0+cpu", 3), ("0.9.2", 3)],
+    [
+        (None, 1),
+        ("dev", 1),
+        ("0.34.0+cpu", 1),
+        ("0.31.1", 3),
+        ("1.0", 1),
+        ("v0.32.0", 1),
+        ("0.32.0+cpu", 3),
+        ("0.9.2", 3),
+    ],
 )
 def test_the_version_chooses_the_runner(version, steps):
     config = ngram(3, 1, 2) | {"method": "ngram_gpu"}
@@ -105,5 +114,6 @@ def test_suffix_remembers_earlier_answers_unless_told_not_to():
 def test_what_cannot_be_replayed_is_none():
     configs = [{"method": "eagle3", "model": "org/head", "num_speculative_tokens": 3}, suffix(3), ngram(3, 1, 2)]
     assert steps_per_request([([1], [2, 3])], configs, "0.32.0") == [None, None, [1]]
+    assert steps_per_request([([1], [2, 3])], configs, "0.34.0") == [None, [1], [1]]
     assert steps_per_request([([1], [2, 3])], configs[:1], None) == [None]
     assert steps_per_request([], configs, None) == [None, [], []]

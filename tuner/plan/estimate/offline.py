@@ -7,7 +7,7 @@ import numpy as np
 
 from tuner.plan.estimate.corpus import Corpus
 from tuner.plan.estimate.lookup import Batch, Exchange, Ints, accepted_by_lookup, find_matches
-from tuner.plan.estimate.proposers import NEWEST, Build, Ngram, Proposer, Suffix, build_of, proposer_of
+from tuner.plan.estimate.proposers import Build, Ngram, Proposer, Suffix, build_of, proposer_of
 from tuner.study.space import SpeculativeConfig
 
 _BATCH_TOKENS = 200_000
@@ -18,10 +18,10 @@ def steps_per_request(
 ) -> list[list[int] | None]:
     """For each config, the steps that each exchange takes after its answer's first token.
 
-    None for a config that cannot be replayed: another method, or the `suffix` of vLLM before 0.35. `version` is as
+    None for a config that cannot be replayed: another method, or the `suffix` of vLLM before 0.34. `version` is as
     `vllm --version` prints it, with any `+cpu`; an unknown one counts as the newest.
     """
-    replay = Replay(configs, build_of(version or "") or NEWEST)
+    replay = Replay(configs, build_of(version))
     replay.extend(exchanges)
     return replay.steps
 

@@ -1,12 +1,13 @@
 """What a speculative config makes each version of vLLM do."""
 
-import re
 from dataclasses import dataclass
 
+from tuner.engine.proposers import DEFAULT_LOOKUP, NGRAMS
+from tuner.engine.versions import NEWEST, Release, Span, release_of
 from tuner.study.space import SpeculativeConfig
 
-_V2_IS_DEFAULT = (0, 32)
-_V2_ONLY = (0, 35)
+HAS_V1 = Span(until="0.34")
+_NGRAM_RUNS_ON_V1 = Span(until="0.32")
 
 
 @dataclass(frozen=True)
@@ -34,31 +35,26 @@ Proposer = Ngram | Suffix
 @dataclass(frozen=True)
 class Build:
     version: str
+    release: Release
     v2: bool
-    v2_only: bool
-    """With V1 went Arctic Inference's `suffix`, which drafts by other rules than the built-in one."""
 
 
-NEWEST = Build("0.35.0", v2=True, v2_only=True)
-
-
-def build_of(version: str) -> Build | None:
-    """What this version runs by default, or None if it is not a version."""
-    if not (found := re.match(r"v?(\d{1,4})\.(\d{1,4})(?!\d)", version)):
-        return None
-    release = int(found[1]), int(found[2])
+def build_of(version: str | None) -> Build:
+    """What this version runs by default. An unknown one counts as the newest."""
+    release = release_of(version)
     # V2 needs Triton. A CPU build may lack it, as the demo's does, and then falls back to V1.
-    v2 = release >= (_V2_ONLY if "cpu" in version else _V2_IS_DEFAULT)
-    return Build(version, v2, v2_only=release >= _V2_ONLY)
+    v1 = release.number in (HAS_V1 if "cpu" in (version or "") else _NGRAM_RUNS_ON_V1)
+    return Build(version or NEWEST, release, v2=not v1)
 
 
 def proposer_of(config: SpeculativeConfig, build: Build) -> tuple[Proposer, int] | None:
     """The proposer and its depth, or None if it cannot be replayed."""
     depth = config.get("num_speculative_tokens")
-    if config.get("method") in ("ngram", "ngram_gpu") and depth:
+    if config.get("method") in NGRAMS and depth:
         shortest, longest = config.get("prompt_lookup_min"), config.get("prompt_lookup_max")
-        return Ngram(shortest or longest or 5, longest or shortest or 5, build.v2), depth
-    if config.get("method") == "suffix" and build.v2_only:
+        return Ngram(shortest or longest or DEFAULT_LOOKUP, longest or shortest or DEFAULT_LOOKUP, build.v2), depth
+    # Until V1 went, `suffix` was Arctic Inference's suffix tree, which drafts by other rules than the built-in one.
+    if config.get("method") == "suffix" and build.release.number not in HAS_V1:
         longest = config.get("suffix_decoding_max_tree_depth", 24)
         remembers = longest >= 2 and config.get("suffix_decoding_max_cached_requests") != 0
         corpus_tokens = config.get("suffix_decoding_corpus_tokens", 2**20) if remembers else 0

@@ -84,6 +84,10 @@ def estimate_trace(
         if steps is not None
     ]
     notes = [*trace.notes, *recorded.notes()]
+    if build.release.warning:
+        notes.append(
+            f"vLLM {build.version} is not a release that spectune knows; it is treated as {build.release.name}."
+        )
     if len(estimates) < len(configs):
         notes.append(f"suffix is left out: only vLLM's built-in one is replayed, and {build.version} does not have it.")
     return Estimate(
