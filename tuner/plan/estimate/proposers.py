@@ -41,7 +41,7 @@ class Build:
 
 def build_of(version: str | None) -> Build:
     """What this version runs by default. An unknown one counts as the newest."""
-    release = release_of(version)
+    release = release_of(version or NEWEST)
     # V2 needs Triton. A CPU build may lack it, as the demo's does, and then falls back to V1.
     v1 = release.number in (HAS_V1 if "cpu" in (version or "") else _NGRAM_RUNS_ON_V1)
     return Build(version or NEWEST, release, v2=not v1)
