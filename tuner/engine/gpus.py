@@ -26,6 +26,11 @@ class Gpus:
             ]
         return []
 
+    def smallest_bytes(self) -> int | None:
+        with contextlib.suppress(pynvml.NVMLError):
+            return min((int(pynvml.nvmlDeviceGetMemoryInfo(handle).total) for handle in self._handles), default=None)
+        return None
+
     def fullest_bytes(self) -> int | None:
         with contextlib.suppress(pynvml.NVMLError):
             return max((int(pynvml.nvmlDeviceGetMemoryInfo(handle).used) for handle in self._handles), default=None)

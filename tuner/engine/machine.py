@@ -33,8 +33,11 @@ class Machine:
     """None for an engine on the CPU."""
 
     def has_program(self, program: str) -> bool:
+        return self.locate(program) is not None
+
+    def locate(self, program: str) -> str | None:
         located = str(Path(self.folder or "", program)) if os.sep in program else program
-        return shutil.which(located, path=self.environment.get("PATH")) is not None
+        return shutil.which(located, path=self.environment.get("PATH"))
 
     def hardware(self) -> dict[str, Any]:
         return {
@@ -44,13 +47,13 @@ class Machine:
             "gpus": self.gpus.describe() if self.gpus else [],
         }
 
-    def engine_version(self, engine: Engine) -> str | None:
+    def engine_version(self, engine: Engine, timeout_s: float = _VERSION_TIMEOUT_S) -> str | None:
         """None where the engine runs but does not say."""
         command = [*engine.command, "--version"]
         try:
             program = Supervised(command, self.environment, self.folder)
             try:
-                status = program.process.wait(_VERSION_TIMEOUT_S)
+                status = program.process.wait(timeout_s)
             finally:
                 program.stop()
         except (OSError, subprocess.TimeoutExpired) as error:

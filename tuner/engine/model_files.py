@@ -129,6 +129,8 @@ def _silence_library() -> None:
 
     constants.HF_HUB_DISABLE_TELEMETRY = True
     constants.HF_HUB_DISABLE_XET = True
+    # `Hub.offline` decides instead, since an engine's variables may differ from this process's.
+    constants.HF_HUB_OFFLINE = False
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     if constants.HF_HUB_DISABLE_PROGRESS_BARS is None:
         disable_progress_bars()
