@@ -1,5 +1,6 @@
 """A mistake gives status 2 and one message with the file, the place, the cause and the fix."""
 
+import os
 import subprocess
 import sys
 
@@ -97,12 +98,14 @@ def test_a_mistake_in_a_trace_names_its_line(workspace):
 @pytest.mark.parametrize(
     ("engine", "message"),
     [
-        ({"command": ["no-such-vllm"]}, "engine.command: `no-such-vllm` is not a program on the worker"),
+        ({"command": ["no-such-vllm"]}, "engine.command: `no-such-vllm` is not a program on this machine"),
         ({"gpus": 999}, "engine.gpus: a trial needs 999 on one node"),
     ],
 )
 def test_an_engine_that_can_never_start(workspace, engine, message):
-    assert message in workspace.run("run", workspace.study(engine=engine), status=2).stderr
+    stderr = workspace.run("run", workspace.study(engine=engine), status=2).stderr
+    assert message in stderr
+    assert "Starting Ray" not in stderr or os.path.exists("/dev/dri")
     assert workspace.json("list") == []
 
 

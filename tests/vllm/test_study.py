@@ -42,6 +42,8 @@ def study(tmp_path_factory, engine):
         "search_space": [
             NGRAM,
             {"method": "draft_model", "model": "distilbert/distilgpt2", "num_speculative_tokens": 2},
+            # Nothing in a config tells that this build cannot start it.
+            NGRAM | {"method": "ngram_gpu"},
         ],
         "objective": {"metric": "itl_p50_ms"},
         "constraints": [
@@ -54,6 +56,16 @@ def study(tmp_path_factory, engine):
     return workspace
 
 
+def trial_of(study, method):
+    """The baseline, or a method's one search trial. Confirmations come after these."""
+    (trial,) = [
+        trial
+        for trial in study.result["trials"]
+        if trial["role"] != "confirmation" and (trial["speculative_config"] or {}).get("method") == method
+    ]
+    return trial
+
+
 def test_ngram_wins_on_repetitive_text(study):
     result = study.result
     assert (result["verdict"], result["speculative_config"], result["simulated"]) == ("enable", NGRAM, False)
@@ -62,7 +74,7 @@ def test_ngram_wins_on_repetitive_text(study):
 
 
 def test_our_counts_are_the_servers(study):
-    for trial in study.result["trials"][:2]:
+    for trial in (trial_of(study, None), trial_of(study, "ngram")):
         assert sum(metrics["left_out"] for metrics in trial["loads"].values()) == 1
         for metrics in trial["loads"].values():
             assert metrics["output_tokens"] == metrics["server_output_tokens"] > 0
@@ -71,20 +83,27 @@ def test_our_counts_are_the_servers(study):
 
 
 def test_speculation_shows_in_the_right_metrics(study):
-    baseline, candidate = (trial["loads"]["single"] for trial in study.result["trials"][:2])
+    baseline, candidate = (trial_of(study, method)["loads"]["single"] for method in (None, "ngram"))
     assert baseline["itl_mean_ms"] == pytest.approx(baseline["chunk_gap_mean_ms"], rel=0.1)
     assert candidate["itl_mean_ms"] < candidate["chunk_gap_mean_ms"] / 1.2
     assert (baseline["acceptance_length"], len(candidate["acceptance_per_position"])) == (None, 6)
     # Summed from each request's own statistics, where the load's figure comes from the counters.
-    segment = study.result["trials"][1]["segments"]["single"]["tag:task"]["code_edit"]
+    segment = trial_of(study, "ngram")["segments"]["single"]["tag:task"]["code_edit"]
     assert segment["acceptance_rate"] == pytest.approx(candidate["acceptance_rate"], rel=0.1)
 
 
-def test_a_draft_that_vllm_refuses_fails_with_its_cause(study):
-    trial = study.result["trials"][2]
+def test_a_draft_with_another_vocabulary_costs_no_start(study):
+    (refused,) = study.result["setup"]["refused"]
+    assert refused["speculative_config"]["model"] == "distilbert/distilgpt2"
+    assert refused["reason"].startswith("its vocabulary has 50,257 tokens, and the target's 49,152")
+    assert refused["speculative_config"] not in [trial["speculative_config"] for trial in study.result["trials"]]
+
+
+def test_a_start_that_fails_gives_its_cause(study):
+    trial = trial_of(study, "ngram_gpu")
     assert trial["state"] == "failed"
-    assert trial["reason"].startswith("Target and draft model should have the same vocabulary size")
-    assert "ValidationError" in study.run("logs", "real", "--trial", 2).stdout
+    assert "pin_memory=True requires a CUDA" in trial["reason"]
+    assert "Traceback" in study.run("logs", "real", "--trial", trial["number"]).stdout
 
 
 def test_vllm_starts_with_the_emitted_json_and_accepts_drafts(study, engine):

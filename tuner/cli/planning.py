@@ -1,6 +1,104 @@
-def init() -> None:
-    raise NotImplementedError
+"""`init` and `check`."""
+
+import os
+import re
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tuner.cli.options import AsJson
+from tuner.cli.run import named_cluster
+from tuner.errors import InputError
+
+_STUDY = Path("study.yaml")
 
 
-def check() -> None:
-    raise NotImplementedError
+def _a_version(version: str | None) -> str | None:
+    if version is not None and not re.match(r"v?\d+\.\d+", version):
+        raise InputError(f"--vllm-version: `{version}` is not a version; write it like 0.35.0")
+    return version and version.removeprefix("v")
+
+
+VllmVersion = Annotated[
+    str | None,
+    typer.Option(metavar="VERSION", callback=_a_version, help="The engine's version. Default: that of its `vllm`."),
+]
+
+
+def init(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="The model that you serve: a hub id or a folder.")],
+    trace: Annotated[Path, typer.Option("--trace", metavar="FILE", help="Your traffic.")],
+    serve: Annotated[
+        str | None, typer.Option(metavar="COMMAND", help="Your `vllm serve` command line, in quotes.")
+    ] = None,
+    config: Annotated[Path | None, typer.Option(metavar="FILE", help="Your vLLM config file.")] = None,
+    draft: Annotated[
+        list[str] | None, typer.Option(metavar="MODEL", help="A draft model or head to try; may be repeated.")
+    ] = None,
+    replicas: Annotated[int, typer.Option(metavar="N", min=1, help="How many replicas served the trace.")] = 1,
+    starts: Annotated[int, typer.Option(metavar="N", min=2, help="The budget of server starts.")] = 24,
+    minutes: Annotated[int | None, typer.Option(metavar="N", min=1, help="The budget of time.")] = None,
+    vllm_version: VllmVersion = None,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="Where to write.")] = _STUDY,
+    as_json: AsJson = False,
+) -> None:
+    """Write a study file for a model and a trace."""
+    from tuner.cli.output import plain, print_json, say
+    from tuner.demo.defaults import default_engine
+    from tuner.plan.serve_command import Served, from_serving
+    from tuner.plan.starter import starter
+    from tuner.study.schema import Budget
+    from tuner.study.trace_source import TraceSource
+
+    if os.path.lexists(output):
+        raise InputError(f"{output} exists already; remove it, or name another file with --output")
+    if serve is None and config is None:
+        engine, note = default_engine(model)
+        served = Served(engine, notes=(note,) if note else ())
+    else:
+        served = from_serving(model, serve, config)
+    study = starter(
+        model,
+        TraceSource(path=str(trace), replicas=replicas),
+        served,
+        folder=output.absolute().parent,
+        drafts=draft or [],
+        budget=Budget(starts=starts, minutes=minutes),
+        vllm_version=vllm_version,
+    )
+    study.write(output)
+    for note in study.notes:
+        say(note)
+    if as_json:
+        print_json({"path": str(output), "study": study.name, "search_space": study.search_space, "notes": study.notes})
+    else:
+        methods = ", ".join(dict.fromkeys(entry["method"] for entry in study.search_space))
+        print(plain(f"Wrote {output}, which tries {methods}. Next: spectune check {shlex.quote(str(output))}"))
+
+
+def check(
+    study: Annotated[Path, typer.Argument(metavar="STUDY", help="The study file.")],
+    vllm_version: VllmVersion = None,
+    ray_address: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", envvar="RAY_ADDRESS", help="Check the GPUs of this Ray cluster.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check a study and show its plan, without starting a server."""
+    from tuner.cli.output import plain, print_json
+    from tuner.plan.prepare import prepare
+    from tuner.plan.report import check_document, check_lines
+
+    cluster = named_cluster(ray_address)
+    plan = prepare(study, on_cluster=cluster is not None, vllm_version=vllm_version)
+    if cluster and plan.check.usable:
+        from tuner.runner.study import check_cluster
+
+        check_cluster(plan, cluster)
+    if as_json:
+        print_json(check_document(plan))
+    else:
+        print(plain("\n".join(check_lines(plan))), flush=True)
+    plan.require_candidates()

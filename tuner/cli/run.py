@@ -14,16 +14,23 @@ RayAddress = Annotated[
 ]
 
 
+def named_cluster(ray_address: str | None) -> str | None:
+    """`local` is Ray's own word for a new cluster, which must be started the quiet way."""
+    return None if ray_address in ("local", "") else ray_address
+
+
 def run(
     study: Annotated[Path, typer.Argument(metavar="STUDY", help="The study file.")],
     ray_address: RayAddress = None,
     db: Database = None,
     as_json: AsJson = False,
 ) -> None:
-    """Run a study, or go on with an interrupted one."""
+    """Check a study and run it, or go on with an interrupted one."""
     from tuner.plan.prepare import prepare
 
-    plan = prepare(study)
+    cluster = named_cluster(ray_address)
+    plan = prepare(study, on_cluster=cluster is not None)
+    plan.require_candidates()
 
     from tuner.cli.output import print_json, say
     from tuner.cli.progress import StudyProgress
@@ -34,8 +41,7 @@ def run(
 
     progress = StudyProgress()
     try:
-        # "local" is Ray's own word for a new cluster, which must be started the quiet way.
-        result = run_study(plan, Store(db, create=True), None if ray_address == "local" else ray_address, progress)
+        result = run_study(plan, Store(db, create=True), cluster, progress)
     except KeyboardInterrupt:
         progress.say(f"Interrupted. Finished trials are kept; to go on: spectune run {shlex.quote(str(study))}")
         raise typer.Exit(130) from None

@@ -1,14 +1,23 @@
 """Everything that can be checked and planned before a server starts."""
 
-from dataclasses import dataclass
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tuner.engine.arguments import check_arguments
+from tuner.engine.arguments import check_arguments, flag_value
+from tuner.engine.deployment import Deployment, config_arguments, without_flags
+from tuner.engine.installation import runs_elsewhere
 from tuner.engine.options import check_branch
+from tuner.plan.check import Check, Checker
 from tuner.plan.loads import Schedule, plan_schedule
+from tuner.plan.outline import Outline, outline
+from tuner.plan.site import survey
+from tuner.plan.wording import check_notes, reasons_text
 from tuner.study.document import Place, PlacedError
 from tuner.study.loading import StudyFile, read_study
-from tuner.study.schema import StudySpec
+from tuner.study.schema import Engine, StudySpec
 from tuner.study.space import Branch, parse_space
 from tuner.workload.source import read_source
 from tuner.workload.trace import Trace
@@ -19,23 +28,56 @@ class Plan:
     file: StudyFile
     spec: StudySpec
     """The file's spec, with default loads filled in."""
-    branches: list[Branch]
     trace: Trace
     schedule: Schedule
-    notes: list[str]
+    load_notes: list[str]
+    """On the study and its trace, whatever the engine."""
+    checker: Checker
+    check: Check
+
+    @property
+    def branches(self) -> list[Branch]:
+        """Only configs that are complete for the engine's version, and not refused."""
+        return self.check.branches
+
+    @property
+    def notes(self) -> list[str]:
+        return [*self.load_notes, *check_notes(self.check)]
+
+    @property
+    def outline(self) -> Outline:
+        return outline(self.spec, self.schedule, self.check, simulated=self.checker.site.simulated)
+
+    def for_version(self, version: str | None) -> "Plan":
+        """Checked again for the version that a worker reports."""
+        if version == self.check.version:
+            return self
+        return replace(self, check=self.checker.check(parse_space(self.spec.search_space), version))
+
+    def require_candidates(self) -> None:
+        if not self.check.usable:
+            raise self.file.error(("search_space",), f"no candidate is left. {reasons_text(self.check.refused)}")
 
 
-def prepare(path: Path) -> Plan:
+def prepare(path: Path, *, on_cluster: bool = False, vllm_version: str | None = None) -> Plan:
+    """Raises InputError for a mistake in the study. Refused candidates are no mistake: see `require_candidates`."""
     file = read_study(path)
+    with placed_in(file):
+        return _prepare(file, on_cluster, vllm_version)
+
+
+@contextmanager
+def placed_in(file: StudyFile) -> Iterator[None]:
     try:
-        return _prepare(file)
+        yield
     except PlacedError as error:
         raise file.error(error.place, str(error)) from None
 
 
-def _prepare(file: StudyFile) -> Plan:
-    spec, notes = file.spec, []
+def _prepare(file: StudyFile, on_cluster: bool, vllm_version: str | None) -> Plan:
+    spec, notes = file.spec, list[str]()
     check_arguments(spec.engine)
+    file_args = _config_file_arguments(spec.engine, file.folder, on_cluster, notes)
     branches = parse_space(spec.search_space)
     for branch in branches:
         check_branch(branch)
@@ -44,7 +86,28 @@ def _prepare(file: StudyFile) -> Plan:
         notes.append(f"min_gain is a share: {spec.objective.min_gain:g} asks for {1 + spec.objective.min_gain:g}x.")
     trace = read_source(spec.trace, spec.seed)
     spec, schedule, load_notes = plan_schedule(spec, trace)
-    return Plan(file, spec, branches, trace, schedule, [*notes, *trace.notes, *load_notes])
+    site = survey(spec.engine, file.folder, on_cluster=on_cluster, version=vllm_version)
+    checker = Checker(spec, Deployment([*file_args, *spec.engine.args], file.folder), site, trace)
+    check = checker.check(branches, site.version)
+    return Plan(file, spec, trace, schedule, [*notes, *trace.notes, *load_notes], checker, check)
+
+
+def _config_file_arguments(engine: Engine, folder: Path, on_cluster: bool, notes: list[str]) -> list[str]:
+    if not (name := flag_value(engine.args, "--config")):
+        return []
+    place: Place = ("engine", "args", next(n for n, each in enumerate(engine.args) if each.endswith(name)))
+    if not os.path.isfile(folder / name):
+        if not (on_cluster or runs_elsewhere(engine.command) or Path(name).is_absolute()):
+            raise PlacedError(place, f"there is no file {name}; the path is relative to the study")
+        notes.append(f"Could not check {name}, which is not on this machine.")
+        return []
+    # The host and the port that spectune passes win over the file's.
+    args = without_flags(config_arguments(folder / name), "--host", "--port")[0]
+    try:
+        check_arguments(engine.model_copy(update={"args": [*args, *engine.args]}))
+    except PlacedError as error:
+        raise PlacedError(place, f"in {name}, {error}") if error.place[1] == "args" else error from None
+    return args
 
 
 def _check_model_folders(spec: StudySpec, branches: list[Branch]) -> None:

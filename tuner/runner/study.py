@@ -1,16 +1,17 @@
 """Start a study or go on with it: connect to Ray, and make sure that nothing has changed."""
 
 import os
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
-from tuner.plan.prepare import Plan
+from tuner.plan.prepare import Plan, placed_in
 from tuner.runner import cluster
 from tuner.runner.loop import Loop, Observer
+from tuner.runner.placement import gpus_per_trial, reservation
 from tuner.runner.resume import require_same_setup, require_same_study
 from tuner.store.reader import Store
 from tuner.store.writer import already_running
-from tuner.study.document import PlacedError
 from tuner.study.results import Study, baseline_of
 from tuner.study.secrets import without_secrets
 
@@ -27,24 +28,47 @@ def run_study(plan: Plan, store: Store, ray_address: str | None, observer: Obser
                 f"The study {name} has already finished. Raise its budget to go on, or rename it to repeat it."
             )
             return stored
-    for note in plan.notes:
+    if obstacle := plan.checker.site.obstacle:
+        raise plan.file.error(obstacle.place, str(obstacle))
+    # On a cluster the check is provisional until a worker has told its version.
+    said = plan.load_notes if ray_address else [*plan.notes, plan.outline.text()]
+    for note in said:
         observer.say(note)
     observer.say(f"Connecting to Ray at {ray_address}." if ray_address else "Starting Ray on this machine.")
     environment = None if ray_address else dict(os.environ)
     with cluster.connected(ray_address):
         from tuner.runner.remote import RemoteWorker
 
-        try:
-            worker = RemoteWorker(plan, environment, observer.say)
-        except PlacedError as error:
-            raise plan.file.error(error.place, str(error)) from None
+        with placed_in(plan.file):
+            worker = RemoteWorker(_on_this_cluster(plan), environment, observer.say)
+        plan = plan.for_version(worker.facts["engine_version"])
+        plan.require_candidates()
+        for note in (note for note in [*plan.notes, plan.outline.text()] if note not in said):
+            observer.say(note)
         setup = _setup(plan, worker.facts)
         if stored := store.find(name):
             require_same_study(stored, plan)
             require_same_setup(stored, plan, setup)
-            setup = stored.setup if baseline_of(stored.trials) else setup
+            setup = stored.setup | {"refused": setup["refused"]} if baseline_of(stored.trials) else setup
         Loop(plan, setup, store, worker, observer).run()
     return store.study(name)
+
+
+def check_cluster(plan: Plan, ray_address: str) -> None:
+    """Raise InputError if the cluster can never run the study's trials. Reserves nothing."""
+    with cluster.connected(ray_address), placed_in(plan.file):
+        _on_this_cluster(plan)
+
+
+def _on_this_cluster(plan: Plan) -> Plan:
+    """The plan with its number of GPUs settled. The parallel sizes may be in a `--config` file."""
+    import ray
+
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+    engine = plan.spec.engine
+    gpus = gpus_per_trial(engine.model_copy(update={"args": plan.checker.deployment.args}), nodes)
+    reservation(gpus, engine.accelerator, nodes, free={})
+    return replace(plan, spec=plan.spec.model_copy(update={"engine": engine.model_copy(update={"gpus": gpus})}))
 
 
 def _setup(plan: Plan, facts: dict[str, Any]) -> dict[str, Any]:
@@ -59,5 +83,6 @@ def _setup(plan: Plan, facts: dict[str, Any]) -> dict[str, Any]:
         "trace_sha256": plan.trace.sha256,
         "schedule_sha256": plan.schedule.sha256,
         "seed": plan.spec.seed,
+        "refused": [{"speculative_config": each.config, "reason": each.reason} for each in plan.check.refused],
         "spectune_version": version("spectune"),
     }

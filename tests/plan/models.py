@@ -1,0 +1,97 @@
+"""Model folders without weights, an installed `vllm` that must not be run, and a hub on loopback."""
+
+import hashlib
+import json
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+WORDS = ["?", "word", *(f"w{number}" for number in range(198))]
+TARGET = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "vocab_size": 256,
+    "hidden_size": 512,
+    "intermediate_size": 2048,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 4096,
+}
+DRAFT = TARGET | {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 8, "num_attention_heads": 2}
+HEAD = TARGET | {"num_hidden_layers": 1}
+EAGLE3 = HEAD | {"architectures": ["LlamaForCausalLMEagle3"], "draft_vocab_size": 64}
+COMMIT = "c" * 40
+
+
+def files(config, words=WORDS, special=("<eos>",)):
+    texts = {"config.json": json.dumps(config)}
+    if words:
+        tokenizer = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, unk_token="?"))
+        tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+        tokenizer.add_special_tokens(list(special))
+        template = {"chat_template": "{% for each in messages %}{{ each.content }} {% endfor %}"}
+        texts |= {"tokenizer.json": tokenizer.to_str(), "tokenizer_config.json": json.dumps(template)}
+    return texts
+
+
+def write_model(folder, config, **tokenizer):
+    folder.mkdir(parents=True)
+    for name, text in files(config, **tokenizer).items():
+        (folder / name).write_text(text)
+    return str(folder)
+
+
+def install_vllm(folder, version):
+    """Laid out as pip would. Running it fails, so a version can only have been read."""
+    metadata = folder / "lib" / "python3.11" / "site-packages" / f"vllm-{version}.dist-info" / "METADATA"
+    metadata.parent.mkdir(parents=True)
+    metadata.write_text(f"Metadata-Version: 2.1\nName: vllm\nVersion: {version}\n")
+    program = folder / "bin" / "vllm"
+    program.parent.mkdir()
+    program.write_text("#!/bin/sh\nexit 1\nfrom vllm.entrypoints.cli.main import main\n")
+    program.chmod(0o755)
+    return str(program)
+
+
+@contextmanager
+def hub(repositories, token="hf_sesame"):
+    """Answers as huggingface.co does. `gated/*` needs the token, and `broken/*` is down. Yields its URL and log."""
+    asked = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append((self.path, self.headers["User-Agent"]))
+            model, _, rest = self.path[1:].partition("/resolve/")
+            revision, _, name = rest.partition("/")
+            body, status, code = repositories.get(model, {}).get(name, "").encode(), 200, None
+            if model.startswith("broken/"):
+                status = 503
+            elif model not in repositories:
+                status, code = 401, "RepoNotFound"
+            elif model.startswith("gated/") and self.headers["Authorization"] != f"Bearer {token}":
+                status, code = 401, "GatedRepo"
+            elif revision not in ("main", COMMIT):
+                status, code = 404, "RevisionNotFound"
+            elif not body:
+                status, code = 404, "EntryNotFound"
+            self.send_response(status)
+            headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest(), "Content-Length": len(body)}
+            for key, value in (headers | ({"X-Error-Code": code} if code else {})).items():
+                self.send_header(key, str(value))
+            self.end_headers()
+            self.wfile.write(body if self.command == "GET" else b"")
+
+        do_HEAD = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", asked
+        finally:
+            server.shutdown()

@@ -1,0 +1,142 @@
+"""`spectune init`: what it writes passes `check`, and keeps the user's deployment."""
+
+import pytest
+import yaml
+
+from tests.plan.models import DRAFT, EAGLE3, TARGET, files, hub, install_vllm, write_model
+from tests.support import ROOT, chat, rows
+from tuner.errors import InputError
+from tuner.plan.serve_command import from_serving
+
+EXAMPLE = ROOT / "traces" / "code_and_json.jsonl"
+
+
+@pytest.fixture
+def vllm(workspace):
+    program = install_vllm(workspace.folder / "venv", "0.35.0")
+    workspace.env["PATH"] = f"{workspace.folder / 'venv' / 'bin'}:{workspace.env['PATH']}"
+    return program
+
+
+def written(workspace, name="study.yaml"):
+    return yaml.safe_load((workspace.folder / name).read_text())
+
+
+def test_a_small_trace_gets_closed_loops_and_a_known_model_its_draft(workspace, vllm):
+    model, draft = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
+    with hub({model: files(TARGET), draft: files(DRAFT)}) as (url, _):
+        workspace.env |= {"HF_ENDPOINT": url, "HF_HUB_OFFLINE": "0", "HF_HOME": str(workspace.folder / "hf")}
+        workspace.run("init", model, "--trace", EXAMPLE, "--starts", 6, "--minutes", 90)
+        checked = workspace.json("check", "study.yaml")
+    study = written(workspace)
+    assert (study["name"], study["budget"]) == ("smollm2-360m-instruct", {"starts": 6, "minutes": 90})
+    assert [(load["concurrency"], load["requests"]) for load in study["loads"]] == [(1, 10), (4, 10)]
+    assert [entry.get("model", entry["method"]) for entry in study["search_space"]] == [draft, "ngram", "suffix"]
+    assert ({each["status"] for each in checked["candidates"]}, checked["warnings"]) == ({"fine"}, [])
+    assert len((workspace.folder / "study.yaml").read_text().splitlines()) < 30
+
+
+def test_only_the_drafters_and_depths_that_fit_are_written(workspace, vllm):
+    write_model(workspace.folder / "my model", TARGET | {"num_nextn_predict_layers": 2})
+    write_model(workspace.folder / "head", EAGLE3)
+    write_model(workspace.folder / "foreign", DRAFT | {"vocab_size": 999})
+    (workspace.folder / "studies").mkdir()
+    arguments = ["--trace", workspace.trace(rows(2000, gap_s=0.5)), "--draft", "head", "--draft", "foreign"]
+    done = workspace.run("init", "my model", *arguments, "-o", "studies/a.yaml")
+    study = written(workspace, "studies/a.yaml")
+    assert [entry["method"] for entry in study["search_space"]] == ["eagle3", "mtp", "ngram", "suffix"]
+    assert study["search_space"][1]["num_speculative_tokens"] == [1, 2, 4]
+    assert "Left out draft_model foreign k=1-6: its vocabulary has 999 tokens" in done.stderr
+    assert [load["name"] for load in study["loads"]] == ["low", "medium", "peak", "capacity"]
+    assert workspace.json("check", "studies/a.yaml")["plan"]["refused"] == 0
+
+
+def test_a_serve_command_becomes_the_engine_without_its_secrets(workspace, vllm):
+    serve = (
+        f"HF_TOKEN=hf_sesame CUDA_VISIBLE_DEVICES=0 MODE='a: b' {vllm} serve org/m \\\n --port 8000 --api-key k-one "
+        """--max-model-len 8192 -sc '{"method": "ngram", "num_speculative_tokens": 7}' > log 2>&1 &"""
+    )
+    result = workspace.json("init", "org/m", "--trace", EXAMPLE, "--serve", serve)
+    study = written(workspace)
+    assert study["engine"] == {"command": [vllm], "args": ["--max-model-len", "8192"], "env": {"MODE": "a: b"}}
+    assert study["search_space"][0] == {"method": "ngram", "num_speculative_tokens": 7}
+    assert "hf_sesame" not in str(result) + (workspace.folder / "study.yaml").read_text()
+    assert "by the model's name alone" in result["notes"][-1]
+    workspace.run("check", "study.yaml")
+
+
+def test_a_cpu_build_gets_settings_that_start(workspace):
+    program = install_vllm(workspace.folder / "venv", "0.32.0+cpu")
+    workspace.env["PATH"] = f"{workspace.folder / 'venv' / 'bin'}:{workspace.env['PATH']}"
+    workspace.run("init", write_model(workspace.folder / "m", TARGET), "--trace", EXAMPLE)
+    engine = written(workspace)["engine"]
+    assert (engine["command"], engine["gpus"], "--kv-cache-memory-bytes" in engine["args"]) == ([program], 0, True)
+
+
+def test_a_config_file_is_written_out_as_flags(tmp_path):
+    (tmp_path / "c.yaml").write_text(
+        "model: org/m\nport: 1\ntensor_parallel_size: 2\nenforce-eager: true\nenable-prefix-caching: false\n"
+        "headless: false\nserved-model-name: [a, b]\nhf-overrides: {x: 1}\nspeculative-config: {method: mtp}\n"
+    )
+    flags = ["--tensor_parallel_size", "2", "--enforce-eager", "--no-enable-prefix-caching"]
+    flags += ["--served-model-name", "a", "b", "--hf-overrides", '{"x": 1}']
+    for served in (
+        from_serving("org/m", None, tmp_path / "c.yaml"),
+        from_serving("org/m", f"vllm serve --config {tmp_path / 'c.yaml'}", None),
+    ):
+        assert (served.engine.args, served.speculative_config) == (flags, {"method": "mtp"})
+
+
+@pytest.mark.parametrize(
+    ("line", "command", "args", "speculation"),
+    [
+        ("uv run vllm serve org/m --host=0.0.0.0 -tp 2", ["uv", "run", "vllm"], ["-tp", "2"], None),
+        (
+            "/v/python -m vllm.entrypoints.openai.api_server --model org/m --seed -1",
+            ["/v/vllm"],
+            ["--seed", "-1"],
+            None,
+        ),
+        ("vllm serve org/m --api-key a b --disable-log-stats --hf-token=t | tee log", ["vllm"], [], None),
+        (
+            "vllm serve org/m --spec-tokens 3 --speculative_config.method mtp",
+            ["vllm"],
+            [],
+            {"num_speculative_tokens": 3, "method": "mtp"},
+        ),
+    ],
+)
+def test_command_lines(line, command, args, speculation):
+    served = from_serving("org/m", line, None)
+    assert (served.engine.command, served.engine.args, served.speculative_config) == (command, args, speculation)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("", "not a `vllm serve` command"),
+        ("vllm serve 'org/m", "no closing quotation"),
+        ("vllm serve org/other", "this serves org/other, not org/m"),
+        ("vllm serve org/m -tp $NO_SUCH_VARIABLE", "needs a shell"),
+        ("vllm serve org/m -sc {method:ngram}", "not a JSON object"),
+        ("vllm serve org/m --config gone.yaml", "gone.yaml: cannot be read"),
+    ],
+)
+def test_command_lines_that_cannot_be_used(line, message):
+    with pytest.raises(InputError, match=message):
+        from_serving("org/m", line, None)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["org/m", "--trace", "gone.jsonl"], "--trace: there is no file gone.jsonl"),
+        (["./gone", "--trace", "trace.jsonl"], "MODEL: there is no folder ./gone"),
+        (["org/m", "--trace", "trace.jsonl", "-o", "trace.jsonl"], "trace.jsonl exists already"),
+        (["org/m", "--trace", "trace.jsonl", "--vllm-version", "0.32"], "no drafter fits"),
+    ],
+)
+def test_a_mistake_writes_nothing(workspace, vllm, arguments, message):
+    workspace.trace([{"body": chat("a", logit_bias={"1": 1})}])
+    assert message in workspace.run("init", *arguments, status=2).stderr
+    assert not (workspace.folder / "study.yaml").exists()

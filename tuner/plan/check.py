@@ -1,0 +1,142 @@
+"""Say of each config in a study's space whether it is fine, doubtful or refused, and why."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Literal
+
+from tuner.engine.capacity import GIB, Memory
+from tuner.engine.deployment import Deployment
+from tuner.engine.drafter_fit import depth_fit
+from tuner.engine.findings import Finding, refused, warning
+from tuner.engine.options import for_release, refusal
+from tuner.engine.versions import NEWEST, OLDEST, Release, release_of
+from tuner.plan.drafters import DrafterCheck, Drafters
+from tuner.plan.site import Site
+from tuner.plan.trace_needs import sampling_uses
+from tuner.study.document import PlacedError
+from tuner.study.schema import StudySpec
+from tuner.study.space import Branch, SpeculativeConfig, config_key
+from tuner.study.wording import counted
+from tuner.workload.trace import Trace
+
+# The keys that choose a drafter's checkpoint or change how it is loaded.
+_DRAFTER_KEYS = (
+    *("method", "model", "subfolder", "revision", "quantization", "max_model_len"),
+    *("draft_tensor_parallel_size", "use_heterogeneous_vocab"),
+)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    config: SpeculativeConfig
+    findings: tuple[Finding, ...]
+    memory: Memory | None
+
+    @property
+    def status(self) -> Literal["fine", "warning", "refused"]:
+        return self.findings[0].level if self.findings else "fine"
+
+    @property
+    def drafter(self) -> tuple[Any, ...]:
+        return tuple(self.config.get(key) for key in ("method", "model", "subfolder"))
+
+    @property
+    def reason(self) -> str:
+        return ". Also, ".join(finding.message for finding in self.findings)
+
+
+@dataclass(frozen=True)
+class Check:
+    version: str | None
+    warnings: list[Finding]
+    """About the study as a whole."""
+    candidates: list[Candidate]
+    branches: list[Branch]
+    """Complete for this version, and without the refused configs."""
+
+    @property
+    def usable(self) -> list[Candidate]:
+        return [candidate for candidate in self.candidates if candidate.status != "refused"]
+
+    @property
+    def refused(self) -> list[Candidate]:
+        return [candidate for candidate in self.candidates if candidate.status == "refused"]
+
+
+class Checker:
+    """Reads the models once, and checks the space for any version: on a cluster that is known only later."""
+
+    def __init__(self, spec: StudySpec, deployment: Deployment, site: Site, trace: Trace) -> None:
+        self.deployment, self.site = deployment, site
+        self.drafters = Drafters(spec, deployment, site, trace)
+        self._sampling_uses = cache(lambda fields: sampling_uses(trace, fields))
+        self._refuse_target()
+
+    def check(self, branches: list[Branch], version: str | None) -> Check:
+        release = release_of(version)
+        sampling = list(self._sampling(release))
+        drafters: dict[str, DrafterCheck] = {}
+        candidates: dict[str, Candidate] = {}
+        left = []
+        for branch, notes in (for_release(branch, release) for branch in branches):
+            shared = [*sampling, *(warning("options", note.rstrip(".")) for note in notes)]
+            checked = [self._candidate(config, release, shared, drafters) for config in branch.configs()]
+            candidates |= {config_key(candidate.config): candidate for candidate in checked}
+            if len(out := [each.config for each in checked if each.status == "refused"]) < len(checked):
+                left.append(branch.without(out))
+        return Check(version, list(self._warnings(release)), list(candidates.values()), left)
+
+    def _candidate(
+        self, config: SpeculativeConfig, release: Release, shared: list[Finding], known: dict[str, DrafterCheck]
+    ) -> Candidate:
+        findings, memory = [*self._version(config, release), *shared], None
+        if not any(finding.level == "refused" for finding in findings):
+            key = repr([config.get(key) for key in _DRAFTER_KEYS])
+            if key not in known:
+                known[key] = self.drafters.check(config, release)
+            findings, memory = [*findings, *known[key].findings], known[key].memory
+            if drafter := known[key].config:
+                findings += depth_fit(config["method"], config["num_speculative_tokens"], drafter)
+        refusals = [finding for finding in findings if finding.level == "refused"]
+        return Candidate(config, tuple(refusals or findings), memory)
+
+    def _version(self, config: SpeculativeConfig, release: Release) -> Iterator[Finding]:
+        parallel = self.deployment.tensor_parallel
+        if why := refusal(config, release, parallel):
+            definite = release.is_known or all(refusal(config, each, parallel) for each in _every_release())
+            yield refused("version", why) if definite else warning("version", f"{why}, if that is the engine's version")
+
+    def _sampling(self, release: Release) -> Iterator[Finding]:
+        for field, (count, line) in self._sampling_uses(release.refused_sampling_fields).items():
+            uses = f"the trace has {counted(count, 'request')} with `{field}` (first on line {line})"
+            fix = "upgrade vLLM, or drop the field from your clients and the trace"
+            yield refused("sampling", f"{uses}, which {release.name} refuses under speculation; {fix}")
+
+    def _refuse_target(self) -> None:
+        finding, target = self.drafters.target_finding, self.drafters.target
+        if finding and finding.level == "refused":
+            raise PlacedError(("model",), finding.message)
+        if target and "speculators_config" in target.data:
+            verifier = target.section("speculators_config", "verifier").get("name_or_path") or "its verifier"
+            cause = "this is a speculators checkpoint, which turns speculation on by itself, so there is no baseline"
+            raise PlacedError(("model",), f"{cause}; name {verifier} here, and this one in `search_space`")
+
+    def _warnings(self, release: Release) -> Iterator[Finding]:
+        if release.warning:
+            yield warning("version", release.warning.rstrip("."))
+        if self.drafters.target_finding:
+            yield self.drafters.target_finding
+        size, memory, context = self.drafters.size, self.drafters.memory, self.drafters.context
+        if size and memory and memory.kv_cache_tokens == 0:
+            weights = f"the model's weights, about {size.weight_bytes / GIB:,.0f} GiB, leave no room for the KV cache"
+            yield warning("memory", f"{weights}; raise `--tensor-parallel-size`")
+        elif size and size.is_plain and memory and context and (memory.kv_cache_tokens or context) < context:
+            room = f"the KV cache holds about {memory.kv_cache_tokens:,} tokens, and one request may need {context:,}"
+            yield warning("memory", f"{room}, so vLLM may not start; lower `--max-model-len` or add memory")
+
+
+@cache
+def _every_release() -> list[Release]:
+    first, last = (release_of(version).number[1] for version in (OLDEST, NEWEST))
+    return [release_of(f"0.{minor}") for minor in range(first, last + 1)]

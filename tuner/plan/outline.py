@@ -1,0 +1,60 @@
+"""How many starts a study will take, and how long."""
+
+from dataclasses import dataclass
+
+from tuner.plan.check import Check
+from tuner.plan.loads import Schedule
+from tuner.study.schema import StudySpec
+from tuner.study.wording import counted
+
+_START_S = 120
+_SIMULATED_START_S = 2
+_CONFIRMATION_STARTS = 2
+_GUIDED_STARTS_PER_DRAFTER = 2
+
+
+@dataclass(frozen=True)
+class Outline:
+    candidates: int
+    search_starts: int
+    confirmation_starts: int
+    """Spent only if a candidate wins."""
+    start_s: float
+    loads_s: float
+
+    @property
+    def starts(self) -> int:
+        return 1 + self.search_starts + self.confirmation_starts if self.candidates else 0
+
+    @property
+    def minutes(self) -> int:
+        return max(1, round(self.starts * (self.start_s + self.loads_s) / 60)) if self.starts else 0
+
+    @property
+    def assumption(self) -> str:
+        return (
+            f"a start takes {self.start_s:.0f} s, with the weights downloaded, "
+            f"and the loads run their full {self.loads_s:.0f} s"
+        )
+
+    def text(self) -> str:
+        confirm = f", {self.confirmation_starts} to confirm a winner" if self.confirmation_starts else ""
+        return (
+            f"Plan: {counted(self.candidates, 'candidate')}; about {self.starts} starts "
+            f"(the baseline, {self.search_starts} to search{confirm}). "
+            f"Estimated time: {counted(self.minutes, 'minute')}, if {self.assumption}."
+        )
+
+
+def outline(spec: StudySpec, schedule: Schedule, check: Check, *, simulated: bool) -> Outline:
+    start_s = _SIMULATED_START_S if simulated else _START_S
+    loads_s = sum(load.send_for_s or (load.sends[-1].due_s if load.sends else 0) for load in schedule.loads.values())
+    affordable = spec.budget.starts
+    if spec.budget.minutes:
+        affordable = max(2, min(affordable, int(spec.budget.minutes * 60 / (start_s + loads_s))))
+    wanted = len(check.usable)
+    if spec.strategy == "guided":
+        wanted = min(wanted, _GUIDED_STARTS_PER_DRAFTER * len({candidate.drafter for candidate in check.usable}))
+    # A budget too small for both goes to the search.
+    confirmation = _CONFIRMATION_STARTS if wanted and affordable >= 2 + _CONFIRMATION_STARTS else 0
+    return Outline(len(check.usable), min(wanted, affordable - 1 - confirmation), confirmation, start_s, loads_s)

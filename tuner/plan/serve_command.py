@@ -1,0 +1,103 @@
+"""Make a study's `engine` section of the command line or config file that the user serves with today."""
+
+import contextlib
+import itertools
+import json
+import os
+import re
+import shlex
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tuner.engine.arguments import PER_REQUEST_FLAG, flag_value
+from tuner.engine.deployment import config_arguments, without_flags
+from tuner.engine.installation import runs_elsewhere
+from tuner.errors import InputError
+from tuner.study.schema import Engine
+from tuner.study.secrets import SECRET_FLAGS, flag_name, without_secrets
+from tuner.study.space import SpeculativeConfig
+
+_EXAMPLE = "write it like `VAR=value vllm serve MODEL --flag value`"
+_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
+_SHELL = re.compile(r"[|&;]+|\d?>.*")
+_OLD_ENTRY = ["-m", "vllm.entrypoints.openai.api_server"]
+_SHORTHANDS = {"--spec-method": "method", "--spec-model": "model", "--spec-tokens": "num_speculative_tokens"}
+_SPECULATION = ("--speculative-config", "-sc")
+_LEFT_OUT = {
+    ("--host", "--port", "--uds", "--ssl-keyfile", "--ssl-certfile"): "trials run over plain HTTP on a loopback port",
+    ("--disable-log-stats",): "trials read /metrics",
+    (PER_REQUEST_FLAG,): "spectune adds it where it works",
+    tuple(SECRET_FLAGS): "secrets stay out of the file, and the engine inherits HF_TOKEN from your shell",
+}
+
+
+@dataclass(frozen=True)
+class Served:
+    engine: Engine
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)
+    """Variables that are needed to read the models, but must not be written."""
+    speculative_config: SpeculativeConfig | None = None
+    notes: tuple[str, ...] = ()
+
+
+def from_serving(model: str, command_line: str | None, config: Path | None) -> Served:
+    command, env, args = _split("vllm serve" if command_line is None else command_line)
+    args, served_model = (args[1:], args[0]) if args and not args[0].startswith("-") else (args, None)
+    files = [config, flag_value(args, "--config")]
+    args = [*(each for file in files if file for each in config_arguments(Path(file))), *args]
+    served_model = served_model or flag_value(args, "--model")
+    if served_model and os.path.realpath(served_model) != os.path.realpath(model):
+        flag = "--serve" if command_line else "--config"
+        raise InputError(f"{flag}: this serves {served_model}, not {model}; name the same model in both")
+    args, speculation = without_flags(without_flags(args, "--model", "--config")[0], *_SPECULATION, *_SHORTHANDS)
+    secrets = {"HF_TOKEN": token} if (token := flag_value(args, "--hf-token")) else {}
+    notes = []
+    for flags, why in _LEFT_OUT.items():
+        args, taken = without_flags(args, *flags)
+        if names := [name for name in flags if name in map(flag_name, taken)]:
+            notes.append(f"Left out {', '.join(names)}: {why}.")
+    hidden = without_secrets(Engine(env=env)).env
+    secrets |= {key: value for key, value in env.items() if hidden[key] != value}
+    if names := [key for key in env if key in secrets or key == "CUDA_VISIBLE_DEVICES"]:
+        notes.append(f"Left out {', '.join(names)}: export what is needed in the shell that runs spectune.")
+    engine = Engine(command=command, args=args, env={key: value for key, value in env.items() if key not in names})
+    if unset := next((each for each in [*args, *engine.env.values()] if re.search(r"\$[{(A-Za-z_]", each)), None):
+        raise InputError(f"--serve: `{unset}` needs a shell; put its value in its place")
+    return Served(engine, secrets, _speculative_config(speculation), tuple(notes))
+
+
+def _split(command_line: str) -> tuple[list[str], dict[str, str], list[str]]:
+    try:
+        words = [os.path.expandvars(word) for word in shlex.split(command_line.replace("\\\n", " "))]
+    except ValueError as error:
+        raise InputError(f"--serve: {str(error).lower()}; {_EXAMPLE}") from None
+    words = list(itertools.dropwhile(lambda word: word in ("env", "exec", "nohup"), words))
+    assignments = list(itertools.takewhile(_ASSIGNMENT.match, words))
+    env = {name: os.path.expanduser(value) for name, _, value in (each.partition("=") for each in assignments)}
+    words = list(itertools.takewhile(lambda word: not _SHELL.fullmatch(word), words[len(assignments) :]))
+    if words[1:3] == _OLD_ENTRY:
+        return [str(Path(words[0]).with_name("vllm"))], env, words[3:]
+    if "serve" not in words[1:]:
+        raise InputError(f"--serve: this is not a `vllm serve` command; {_EXAMPLE}")
+    position = words.index("serve", 1)
+    command = [word if runs_elsewhere(words[:1]) else os.path.expanduser(word) for word in words[:position]]
+    return command, env, words[position + 1 :]
+
+
+def _speculative_config(args: list[str]) -> SpeculativeConfig | None:
+    config: dict[str, Any] = {}
+    if (whole := flag_value(args, *_SPECULATION)) is not None:
+        if not isinstance(parsed := _value(whole), dict):
+            raise InputError("--serve: the speculative config is not a JSON object; keep the single quotes around it")
+        config |= parsed
+    for name in (flag_name(argument) for argument in args if argument.startswith("-")):
+        if key := _SHORTHANDS.get(name) or name.partition(".")[2].replace("-", "_"):
+            config[key] = _value(flag_value(args, name) or "")
+    return config or None
+
+
+def _value(text: str) -> Any:
+    with contextlib.suppress(ValueError):
+        return json.loads(text)
+    return text

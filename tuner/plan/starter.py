@@ -1,0 +1,149 @@
+"""Write a first study for a model and a trace."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tuner.engine.arguments import check_arguments
+from tuner.engine.deployment import Deployment
+from tuner.errors import InputError
+from tuner.plan.check import Checker
+from tuner.plan.serve_command import Served
+from tuner.plan.site import survey
+from tuner.plan.starter_space import starter_space
+from tuner.study.document import PlacedError
+from tuner.study.schema import Budget, Engine, Load, StudySpec
+from tuner.study.secrets import without_secrets
+from tuner.study.trace_source import TraceSource
+from tuner.workload.default_loads import default_loads
+from tuner.workload.request import Request
+from tuner.workload.source import read_source
+
+# Below this, a window of recorded arrivals holds too few requests for a percentile.
+_SMALL_TRACE = 400
+_MIN_REQUESTS = 10
+_PLACES = {"model": "MODEL", "trace": "--trace", "engine": "--serve or --config"}
+
+
+@dataclass(frozen=True)
+class Starter:
+    name: str
+    text: str
+    search_space: list[dict[str, Any]]
+    notes: list[str]
+    has_secrets: bool
+
+    def write(self, path: Path) -> None:
+        mode = 0o600 if self.has_secrets else 0o666
+        try:
+            with open(path, "x", encoding="utf-8", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+                file.write(self.text)
+        except OSError as error:
+            raise InputError(f"{path}: cannot be written: {error.strerror}; name another with --output") from None
+
+
+def starter(
+    model: str,
+    source: TraceSource,
+    served: Served,
+    *,
+    folder: Path,
+    drafts: list[str],
+    budget: Budget,
+    vllm_version: str | None,
+) -> Starter:
+    """Paths are taken from the working folder, and written so that they hold from `folder`, the study's."""
+    name = re.sub(r"[^\w.-]+", "-", Path(model).name).strip(".-").lower()[:100] or "study"
+    if not model.strip():
+        raise InputError("MODEL is empty; give a hub id or a folder")
+    spec = StudySpec(name=name, model=model, engine=served.engine, trace=source, search_space=[{}], budget=budget)
+    try:
+        check_arguments(spec.engine)
+        trace = read_source(source, spec.seed)
+        site = survey(spec.engine, Path.cwd(), on_cluster=False, version=vllm_version)
+        site = replace(site, environment=site.environment | served.secrets)
+        checker = Checker(spec, Deployment(spec.engine.args, Path.cwd()), site, trace)
+    except PlacedError as error:
+        message = str(error).removesuffix("; the path is relative to the study")
+        raise InputError(f"{_PLACES[str(error.place[0])]}: {message}") from None
+    space, left_out = starter_space(model, checker, drafts, served.speculative_config)
+    if not space:
+        raise InputError(f"no drafter fits, so no study was written. {left_out[-1]}")
+    notes = [*served.notes, *trace.notes, *(f"Left out {each}" for each in left_out)]
+    if unread := checker.drafters.target_finding:
+        notes.append(f"Drafters were chosen by the model's name alone, since spectune {unread.message}.")
+    trace_keys = source.model_dump(mode="json", exclude_defaults=True) | {"path": _reachable(source.path, folder)}
+    lines = [
+        "# Check with `spectune check`, then start with `spectune run`. docs/study-file.md describes each key.",
+        f"name: {_flow(name)}",
+        f"model: {_flow(_reachable(model, folder))}",
+        *_engine_lines(spec.engine, folder),
+        "# If several replicas served this trace, `replicas: N` replays the share of one.",
+        f"trace: {_flow(trace_keys)}",
+        *_goal_lines(trace.requests),
+        "# Each entry is a --speculative-config; a list is a choice, and {min, max} a range.",
+        *_list("search_space", space),
+        *(f"  # Left out {' '.join(each.split())}" for each in left_out),
+        "# Each start loads the model again. The study ends sooner if it has its answer.",
+        f"budget: {_flow(budget.model_dump(exclude_none=True))}",
+    ]
+    return Starter(name, "\n".join(lines) + "\n", space, notes, without_secrets(spec.engine) != spec.engine)
+
+
+def _engine_lines(engine: Engine, folder: Path) -> Iterator[str]:
+    yield "# The deployment's own command, flags and variables: the same in every trial."
+    yield "engine:"
+    command = [_reachable(word, folder) if os.sep in word else word for word in engine.command]
+    yield f"  command: {_flow(command)}"
+    yield f"  args: {_flow([_reachable(each, folder) if re.search('[./]', each) else each for each in engine.args])}"
+    if engine.env:
+        yield "  env:"
+        yield from (f"    {_flow(key)}: {_flow(value)}" for key, value in engine.env.items())
+    if engine.gpus is not None:
+        yield f"  gpus: {engine.gpus}"
+
+
+def _goal_lines(requests: list[Request]) -> Iterator[str]:
+    constraints: list[dict[str, Any]] = []
+    if len(requests) < _SMALL_TRACE:
+        loads, objective = _small_loads(requests), {"metric": "e2e_mean_ms", "load": "single"}
+        yield f"# {len(requests)} requests are too few to replay at their own pace, so these are closed loops."
+    else:
+        loads, objective = default_loads(requests)[0], {"metric": "e2e_p50_ms", "load": "medium"}
+        constraints.append({"metric": "tpot_p95_ms", "load": "peak", "max_vs_baseline": 1.1})
+        yield "# From the trace: `speed` replays a window of its arrivals, and `concurrency` is a closed loop."
+    yield from _list("loads", [load.model_dump(exclude_defaults=True) for load in loads])
+    yield f"objective: {_flow(objective)}"
+    constraints.append({"metric": "requests_per_s", "load": loads[-1].name, "min_vs_baseline": 0.9})
+    constraints.append({"metric": "kv_cache_tokens", "min_vs_baseline": 0.4})
+    yield "# What speculation may cost. Add your own limits, such as {metric: itl_p95_ms, max: 40}."
+    yield from _list("constraints", constraints)
+
+
+def _small_loads(requests: list[Request]) -> list[Load]:
+    """A closed loop goes at the server's pace, however slow. Half the trace is left for the confirmation."""
+    count = min(len(requests), max(_MIN_REQUESTS, len(requests) // 4))
+    sessions = len({request.session or request.line for request in requests})
+    streams = max(2, min(count * 2 // 5, sessions // 8))
+    return [Load(name="single", concurrency=1, requests=count), Load(name="busy", concurrency=streams, requests=count)]
+
+
+def _reachable(path: str, folder: Path) -> str:
+    moved = os.path.exists(path) and folder.resolve() != Path.cwd()
+    return str(Path(path).absolute()) if moved else path
+
+
+def _list(key: str, entries: list[dict[str, Any]]) -> list[str]:
+    return [f"{key}:", *(f"  - {_flow(entry)}" for entry in entries)]
+
+
+def _flow(value: Any) -> str:
+    """On one line. JSON is YAML too, and keeps a line break inside its quotes."""
+    text = yaml.safe_dump([value], default_flow_style=True, sort_keys=False, allow_unicode=True, width=2**30).strip()
+    return json.dumps(value) if "\n" in text else text[1:-1]

@@ -1,0 +1,81 @@
+"""What a trace asks of a server: how long a context, and which sampling fields."""
+
+import heapq
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from tuner.workload.trace import Trace
+
+Body = dict[str, Any]
+
+# Tokenising a whole trace would take minutes, and the longest prompts are among the largest bodies.
+_LARGEST = 2000
+_BATCH = 16
+_GREEDY = 1e-5
+# Fewer than any tokenizer makes, so that a guess refuses no draft that would do.
+_BYTES_PER_TOKEN = 8
+
+
+def longest_request(trace: Trace, limit: int | None, count_tokens: Callable[[list[Body]], list[int]]) -> int:
+    """Prompt and answer, in tokens. Requests over `limit` do not count: no config serves them."""
+
+    def fitting(lengths: list[int]) -> list[int]:
+        return [length for length in lengths if limit is None or length <= limit]
+
+    stated = fitting([r.prompt_tokens + (r.output_tokens or 1) for r in trace.requests if r.prompt_tokens])
+    largest = heapq.nlargest(_LARGEST, trace.requests, key=lambda request: request.body[1])
+    counted: list[int] = []
+    for start in range(0, len(largest), _BATCH):
+        requests = largest[start : start + _BATCH]
+        bodies = [msgspec.json.decode(trace.bodies.read(request.body)) for request in requests]
+        prompts = zip(requests, bodies, count_tokens(bodies), strict=True)
+        counted += fitting(
+            [(r.prompt_tokens or size) + (_cap(body) or r.output_tokens or 1) for r, body, size in prompts]
+        )
+        if len(counted) >= 4 * _BATCH:
+            break
+    return max([*stated, *counted], default=0)
+
+
+def at_least_tokens(bodies: list[Body]) -> list[int]:
+    """For want of a tokenizer."""
+    return [_text_bytes(body.get("messages", body.get("prompt"))) // _BYTES_PER_TOKEN for body in bodies]
+
+
+def sampling_uses(trace: Trace, fields: tuple[str, ...]) -> dict[str, tuple[int, int]]:
+    """For each field that has an effect somewhere: in how many requests, and the line of the first."""
+    marks, counts, first = [f'"{field}"'.encode() for field in fields], Counter[str](), dict[str, int]()
+    for request in trace.requests if fields else []:
+        raw = trace.bodies.read(request.body)
+        if any(mark in raw for mark in marks):
+            body = msgspec.json.decode(raw)
+            for field in (field for field in fields if _has_effect(field, body)):
+                counts[field] += 1
+                first.setdefault(field, request.line)
+    return {field: (count, first[field]) for field, count in counts.items()}
+
+
+def _has_effect(field: str, body: Body) -> bool:
+    value, temperature = body.get(field), body.get("temperature")
+    if field == "min_p":
+        # vLLM drops it from a greedy request before it looks.
+        greedy = isinstance(temperature, int | float) and temperature < _GREEDY
+        return isinstance(value, int | float) and value > _GREEDY and not greedy
+    return isinstance(value, int) and value > 1 if field == "min_tokens" else bool(value)
+
+
+def _cap(body: Body) -> int | None:
+    """vLLM refuses a request whose prompt and cap exceed the context, however short its answer would be."""
+    cap = body.get("max_completion_tokens") or body.get("max_tokens")
+    return cap if isinstance(cap, int) else None
+
+
+def _text_bytes(value: Any) -> int:
+    if isinstance(value, dict):
+        return _text_bytes(value.get("content")) + _text_bytes(value.get("text"))
+    if isinstance(value, list):
+        return sum(map(_text_bytes, value))
+    return len(value) if isinstance(value, str) else _BYTES_PER_TOKEN * isinstance(value, int)
