@@ -29,7 +29,7 @@ def run(
     from tuner.plan.prepare import prepare
 
     cluster = named_cluster(ray_address)
-    plan = prepare(study, on_cluster=cluster is not None)
+    plan = prepare(study, on_cluster=cluster is not None, ask_engine=False)
     plan.require_candidates()
 
     from tuner.cli.output import print_json, say

@@ -59,11 +59,14 @@ class Plan:
             raise self.file.error(("search_space",), f"no candidate is left. {reasons_text(self.check.refused)}")
 
 
-def prepare(path: Path, *, on_cluster: bool = False, vllm_version: str | None = None) -> Plan:
-    """Raises InputError for a mistake in the study. Refused candidates are no mistake: see `require_candidates`."""
+def prepare(path: Path, *, on_cluster: bool = False, vllm_version: str | None = None, ask_engine: bool = True) -> Plan:
+    """Raises InputError for a mistake in the study. Refused candidates are no mistake: see `require_candidates`.
+
+    Without `ask_engine`, a version that cannot be read from the installation is left for `for_version`.
+    """
     file = read_study(path)
     with placed_in(file):
-        return _prepare(file, on_cluster, vllm_version)
+        return _prepare(file, on_cluster, vllm_version, ask_engine)
 
 
 @contextmanager
@@ -74,7 +77,7 @@ def placed_in(file: StudyFile) -> Iterator[None]:
         raise file.error(error.place, str(error)) from None
 
 
-def _prepare(file: StudyFile, on_cluster: bool, vllm_version: str | None) -> Plan:
+def _prepare(file: StudyFile, on_cluster: bool, vllm_version: str | None, ask_engine: bool) -> Plan:
     spec, notes = file.spec, list[str]()
     check_arguments(spec.engine)
     file_args = _config_file_arguments(spec.engine, file.folder, on_cluster, notes)
@@ -86,7 +89,7 @@ def _prepare(file: StudyFile, on_cluster: bool, vllm_version: str | None) -> Pla
         notes.append(f"min_gain is a share: {spec.objective.min_gain:g} asks for {1 + spec.objective.min_gain:g}x.")
     trace = read_source(spec.trace, spec.seed)
     spec, schedule, load_notes = plan_schedule(spec, trace)
-    site = survey(spec.engine, file.folder, on_cluster=on_cluster, version=vllm_version)
+    site = survey(spec.engine, file.folder, on_cluster=on_cluster, version=vllm_version, ask_engine=ask_engine)
     checker = Checker(spec, Deployment([*file_args, *spec.engine.args], file.folder), site, trace)
     check = checker.check(branches, site.version)
     return Plan(file, spec, trace, schedule, [*notes, *trace.notes, *load_notes], checker, check)

@@ -31,8 +31,8 @@ class Site:
     """Why the study cannot run on this machine. None on a cluster."""
 
 
-def survey(engine: Engine, folder: Path, *, on_cluster: bool, version: str | None = None) -> Site:
-    """`version` is the user's word for it, which saves asking the engine."""
+def survey(engine: Engine, folder: Path, *, on_cluster: bool, version: str | None, ask_engine: bool) -> Site:
+    """`version` is the user's word for it. Without `ask_engine`, a slow `--version` is left to the worker."""
     machine = Machine(engine_environment(os.environ, engine), str(folder), None)
     has_program, simulated = machine.has_program(engine.command[0]), is_simulator(engine.command)
     problem = None
@@ -41,7 +41,7 @@ def survey(engine: Engine, folder: Path, *, on_cluster: bool, version: str | Non
     elif version is None and not has_program:
         problem = f"`{engine.command[0]}` is not on this machine"
     elif version is None:
-        version, problem = _ask_version(machine, engine)
+        version, problem = _version(machine, engine, ask_engine or simulated)
     gpus = Gpus("" if on_cluster or engine.gpus == 0 else os.environ.get("CUDA_VISIBLE_DEVICES"))
     return Site(
         environment=machine.environment,
@@ -55,9 +55,13 @@ def survey(engine: Engine, folder: Path, *, on_cluster: bool, version: str | Non
     )
 
 
-def _ask_version(machine: Machine, engine: Engine) -> tuple[str | None, str | None]:
+def _version(machine: Machine, engine: Engine, ask_engine: bool) -> tuple[str | None, str | None]:
+    if version := installed_version(machine, engine.command):
+        return version, None
+    if not ask_engine:
+        return None, "the engine was not asked"
     try:
-        version = installed_version(machine, engine.command) or machine.engine_version(engine, _VERSION_TIMEOUT_S)
+        version = machine.engine_version(engine, _VERSION_TIMEOUT_S)
     except SpectuneError as error:
         return None, str(error)
     return version, None if version else "the engine does not print one"

@@ -66,7 +66,7 @@ def starter(
     try:
         check_arguments(spec.engine)
         trace = read_source(source, spec.seed)
-        site = survey(spec.engine, Path.cwd(), on_cluster=False, version=vllm_version)
+        site = survey(spec.engine, Path.cwd(), on_cluster=False, version=vllm_version, ask_engine=True)
         site = replace(site, environment=site.environment | served.secrets)
         checker = Checker(spec, Deployment(spec.engine.args, Path.cwd()), site, trace)
     except PlacedError as error:

@@ -30,8 +30,8 @@ def run_study(plan: Plan, store: Store, ray_address: str | None, observer: Obser
             return stored
     if obstacle := plan.checker.site.obstacle:
         raise plan.file.error(obstacle.place, str(obstacle))
-    # On a cluster the check is provisional until a worker has told its version.
-    said = plan.load_notes if ray_address else [*plan.notes, plan.outline.text()]
+    # Without a version the check is provisional until a worker has told one.
+    said = [*plan.notes, plan.outline.text()] if plan.check.version else plan.load_notes
     for note in said:
         observer.say(note)
     observer.say(f"Connecting to Ray at {ray_address}." if ray_address else "Starting Ray on this machine.")
