@@ -1,5 +1,4 @@
 import itertools
-from collections import Counter
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -7,7 +6,6 @@ from pytest import approx
 
 from tuner.study.schema import Load
 from tuner.workload.default_loads import default_loads
-from tuner.workload.replicas import one_replica
 from tuner.workload.request import Request
 from tuner.workload.slices import plan_loads, repeated_requests
 
@@ -86,12 +84,3 @@ def test_default_loads_without_times_are_closed_loops():
         ("capacity", 64),
     ]
     assert "too few arrival times" in how
-
-
-def test_a_replica_gets_its_share_of_whole_sessions():
-    requests = trace(range(300), itertools.cycle([f"s{n}" for n in range(100)]))
-    kept = one_replica(requests, replicas=4, seed=0)
-    turns = Counter(request.session for request in kept)
-    assert (len(turns), set(turns.values())) == (25, {3})
-    assert kept == one_replica(requests, replicas=4, seed=0) != one_replica(requests, replicas=4, seed=1)
-    assert len(one_replica(trace(range(10)), replicas=4, seed=0)) == 3

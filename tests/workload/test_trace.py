@@ -75,7 +75,7 @@ def test_files_as_people_save_them(tmp_path, content):
 )
 def test_a_bad_row_is_named(tmp_path, second, message):
     with pytest.raises(InputError, match=r"t\.jsonl, line 2: ") as caught:
-        read(tmp_path, lines(rows(1)) + second)
+        read(tmp_path, lines(rows(1)) + second + "\n")
     assert message in str(caught.value)
 
 

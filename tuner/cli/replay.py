@@ -2,12 +2,12 @@
 
 import math
 import os
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from tuner.cli.options import NO_ANSWER, AsJson
+from tuner.cli.trace_options import TraceFiles, TraceOptions, with_trace_options
 from tuner.errors import InputError, suggest
 from tuner.study.metrics import LATENCY_METRICS
 
@@ -23,8 +23,9 @@ def _number(metavar: str, text: str) -> typer.models.OptionInfo:
     return option
 
 
+@with_trace_options
 def replay(
-    trace: Annotated[Path, typer.Argument(metavar="TRACE", help="The trace file.")],
+    trace: TraceFiles,
     url: Annotated[str, typer.Option("--url", metavar="URL", help="The server. Its key is read from VLLM_API_KEY.")],
     concurrency: Annotated[int | None, _number("N", "A closed loop of N streams. Default: 1.")] = None,
     speed: Annotated[float | None, _number("X", "Recorded arrival times, X times as fast.")] = None,
@@ -37,25 +38,28 @@ def replay(
         list[str] | None, typer.Option(metavar="METRIC=MS", help="A latency limit for goodput; may be repeated.")
     ] = None,
     processes: Annotated[int | None, _number("N", "Sender processes. Default: by the load and the cores.")] = None,
-    seed: Annotated[int, typer.Option(metavar="N", help="For Poisson arrivals.")] = 0,
+    seed: Annotated[int, typer.Option(metavar="N", help="For Poisson arrivals and for sampling.")] = 0,
     as_json: AsJson = False,
+    *,
+    options: TraceOptions,
 ) -> None:
     """Measure a server that is already running."""
-    from tuner.cli.output import plain, print_json, print_table
+    from tuner.cli.output import plain, print_json, print_table, say
     from tuner.cli.progress import StatusLine
     from tuner.engine.api import Api
     from tuner.report.documents import replay_document
     from tuner.report.figures import metrics_table, segments_table
     from tuner.runner.single_load import replay_on, server_url
     from tuner.workload.single_load import plan_single_load
-    from tuner.workload.trace import read_trace
 
     if sum(kind is not None for kind in (concurrency, speed, rate)) > 1:
         raise InputError("--concurrency, --speed and --rate are three kinds of load; give one")
     api, limits = Api(server_url(url), _api_key()), _limits(limit or [])
-    recorded = read_trace(trace)
+    recorded = options.read(trace, seed)
+    for note in recorded.notes:
+        say(f"Note: {note}")
     if speed and not recorded.timed:
-        raise InputError(f"{trace}: --speed replays arrival times, and the trace has no `time`; use --rate")
+        raise InputError(f"{trace[0]}: --speed replays arrival times, and the trace has no `time`; use --rate")
     plan = plan_single_load(
         recorded.requests,
         concurrency=None if speed or rate else concurrency or 1,

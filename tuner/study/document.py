@@ -1,9 +1,10 @@
 """A YAML file that remembers the line of each value, so that errors can name it."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import yaml
 
@@ -11,10 +12,16 @@ from tuner.errors import InputError
 from tuner.study.textfile import read_lines
 
 Place = tuple[str | int, ...]
+Kind = Literal["text", "word", "section", "data"]
+"""`text` stays as typed, so `0.90` and `no` are not converted. A `word`, and the keys of a `section`, may be in any
+letter case, and a section's numbers may have a decimal comma. `data` is plain YAML."""
 
 _MAX_DEPTH = 32
 _MAX_VALUES = 100_000
 _TAG = "tag:yaml.org,2002:"
+_KEY = re.compile(r"[A-Za-z_]+")
+# 1,234 is left alone: it may be a thousand times more.
+_DECIMAL_COMMA = re.compile(r"0,\d+|\d+,(\d{1,2}|\d{4,})")
 
 
 class PlacedError(ValueError):
@@ -37,8 +44,7 @@ class Document:
         return InputError(f"{self.path}, line {self.lines[nearest]}: {f'{keys}: ' if keys else ''}{message}")
 
 
-def read_document(path: Path, is_text: Callable[[Place], bool]) -> Document:
-    """Read `path`. A scalar at a place where `is_text` holds stays as typed: `0.90` and `no` are not converted."""
+def read_document(path: Path, kind_at: Callable[[Place], Kind]) -> Document:
     lines: dict[Place, int] = {(): 1}
     text = "".join(read_lines(path))
     try:
@@ -46,7 +52,7 @@ def read_document(path: Path, is_text: Callable[[Place], bool]) -> Document:
         root = loader.get_single_node()
         if root is None:
             raise InputError(f"{path}: the file is empty; docs/study-file.md has an example")
-        _index(root, (), Document(path, None, lines), is_text)
+        _index(root, (), Document(path, None, lines), kind_at)
         return Document(path, loader.construct_document(root), lines)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
@@ -59,26 +65,36 @@ def read_document(path: Path, is_text: Callable[[Place], bool]) -> Document:
         raise InputError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None
 
 
-def _index(node: yaml.Node, place: Place, document: Document, is_text: Callable[[Place], bool]) -> None:
+def _index(node: yaml.Node, place: Place, document: Document, kind_at: Callable[[Place], Kind]) -> None:
     if len(place) > _MAX_DEPTH or len(document.lines) > _MAX_VALUES:
         raise document.error(place[:1], "too deeply nested or too large; look for an alias that refers to itself")
     document.lines.setdefault(place, node.start_mark.line + 1)
+    kind = kind_at(place)
     if isinstance(node, yaml.SequenceNode):
         for position, item in enumerate(node.value):
-            _index(item, (*place, position), document, is_text)
+            _index(item, (*place, position), document, kind_at)
     elif isinstance(node, yaml.MappingNode):
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 raise document.error(place, "a key must be a plain word; look for doubled braces")
             if key.tag != f"{_TAG}merge":
                 key.tag = f"{_TAG}str"
+            if key.value.isdecimal() and node.flow_style and value.value == "":
+                message = "a comma inside a number splits it; write it with a decimal point and no digit grouping"
+                raise document.error(place, message)
+            if kind == "section" and _KEY.fullmatch(key.value):
+                key.value = key.value.lower()
             child = (*place, key.value)
             first = document.lines.get(child)
             document.lines[child] = key.start_mark.line + 1
             if first is not None:
                 raise document.error(child, f"the key is already set on line {first}; keep one")
-            _index(value, child, document, is_text)
+            _index(value, child, document, kind_at)
     elif "\0" in node.value:
         raise document.error(place, "the text holds a NUL character; remove it")
-    elif node.tag == f"{_TAG}timestamp" or (is_text(place) and node.tag != f"{_TAG}null"):
+    elif node.tag == f"{_TAG}timestamp" or (kind == "text" and node.tag != f"{_TAG}null"):
         node.tag = f"{_TAG}str"
+    elif kind == "word":
+        node.value = node.value.lower()
+    elif kind == "section" and not getattr(node, "style", None) and _DECIMAL_COMMA.fullmatch(node.value):
+        node.tag, node.value = f"{_TAG}float", node.value.replace(",", ".")

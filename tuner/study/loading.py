@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from tuner.bundled import bundled
 from tuner.errors import InputError, suggest
-from tuner.study.document import Document, Place, read_document
+from tuner.study.document import Document, Kind, Place, read_document
 from tuner.study.schema import StudySpec
 
 _EXPECTED = {
@@ -21,6 +21,17 @@ _EXPECTED = {
     "string_too_short": "is empty; give a value or remove the key",
     "too_short": "is empty; add an entry",
 }
+
+_USERS_OWN = (
+    ("engine", "args"),
+    ("engine", "command"),
+    ("engine", "env"),
+    ("trace", "columns"),
+    ("trace", "only_tags"),
+)
+_TEXT_KEYS = ("name", "load", "model", "path", "accelerator", "prompts", "only_model")
+_WORD_KEYS = ("strategy", "metric", "method")
+_RANGE_KEYS = ("min", "max", "step")
 
 
 @dataclass(frozen=True)
@@ -38,7 +49,7 @@ class StudyFile:
 
 
 def read_study(path: Path) -> StudyFile:
-    document = read_document(path, _is_text)
+    document = read_document(path, _kind_at)
     if not isinstance(document.data, dict):
         raise document.error((), "a study is a mapping with `name`, `model`, `trace` and `search_space`")
     # A section whose lines are all commented out reads as null.
@@ -50,13 +61,21 @@ def read_study(path: Path) -> StudyFile:
     try:
         spec = StudySpec.model_validate(data)
     except ValidationError as error:
-        raise _error(document, space, *_explain(error)) from None
+        raise _error(document, space, *explain(error)) from None
     return StudyFile(_with_absolute_paths(spec, path.absolute().parent), document, space)
 
 
-def _is_text(place: Place) -> bool:
-    in_engine = place[:2] in (("engine", "args"), ("engine", "command"), ("engine", "env")) and len(place) == 3
-    return in_engine or place[-1:] in (("name",), ("load",), ("model",), ("path",), ("accelerator",))
+def _kind_at(place: Place) -> Kind:
+    if place[:2] in _USERS_OWN:
+        return "text" if len(place) == 3 else "data"
+    if place[:1] == ("search_space",):
+        place = place[1:]
+    key = next((each for each in reversed(place) if isinstance(each, str)), None)
+    # Below an option of a search space's entry, all but a range goes to vLLM as it is.
+    is_inside_option = len(place) > 1 and isinstance(place[0], int) and key not in _RANGE_KEYS
+    if is_inside_option and sum(isinstance(each, str) for each in place) > 1:
+        return "data"
+    return "text" if key in _TEXT_KEYS else "word" if key in _WORD_KEYS else "section"
 
 
 def _read_space(name: str, study: Document) -> Document:
@@ -67,7 +86,7 @@ def _read_space(name: str, study: Document) -> Document:
             message = f"`{name}` is neither a file beside the study nor a named space; {suggest(name, named)}"
             raise study.error(("search_space",), message)
         path = named[name]
-    return read_document(path, _is_text)
+    return read_document(path, _kind_at)
 
 
 def _error(study: Document, space: Document | None, place: Place, message: str) -> InputError:
@@ -76,7 +95,8 @@ def _error(study: Document, space: Document | None, place: Place, message: str) 
     return study.error(place, message)
 
 
-def _explain(error: ValidationError) -> tuple[Place, str]:
+def explain(error: ValidationError) -> tuple[Place, str]:
+    """The place and the message of the mistake to mend first."""
     # A misspelt key also shows as a missing one, and the misspelling is the cause.
     first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
     place, kind = first["loc"], first["type"]
@@ -112,5 +132,6 @@ def _with_absolute_paths(spec: StudySpec, folder: Path) -> StudySpec:
         return absolute(value) if is_local else value
 
     space = [entry | {"model": model(entry["model"])} if "model" in entry else entry for entry in spec.search_space]
-    trace = spec.trace.model_copy(update={"path": absolute(spec.trace.path)})
+    prompts = spec.trace.prompts and absolute(spec.trace.prompts)
+    trace = spec.trace.model_copy(update={"path": absolute(spec.trace.path), "prompts": prompts})
     return spec.model_copy(update={"model": model(spec.model), "search_space": space, "trace": trace})

@@ -1,46 +1,98 @@
 """Read the text files that users bring, however their editor saved them."""
 
 import codecs
-import io
-from collections.abc import Iterator
+import gzip
+import itertools
+import zlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from tuner.errors import InputError
 
-MAX_LINE_CHARACTERS = 64 * 2**20
+MAX_LINE_BYTES = 64 * 2**20
+NOT_UTF8 = "the text is not UTF-8; save the file as UTF-8"
+
+_CHUNK_BYTES = 2**20
+_NOT_TEXT = {
+    b"version https://git-lfs": "this is a Git LFS pointer, not the file itself; run `git lfs pull`",
+    b"PK\x03\x04": "this is a zip archive or a spreadsheet; unpack it, or save the sheet as CSV",
+    b"\xd0\xcf\x11\xe0": "this is a spreadsheet; save the sheet as CSV",
+    b"\x28\xb5\x2f\xfd": "the file is compressed with zstd; unpack it, or use gzip",
+    b"\xfd7zXZ": "the file is compressed with xz; unpack it, or use gzip",
+    b"BZh9": "the file is compressed with bzip2; unpack it, or use gzip",
+    b"\x1f\x8b": "the file is compressed twice; unpack it once",
+    b"{\\rtf": "this is rich text; save it as plain text",
+}
 
 
 def read_lines(path: Path) -> Iterator[str]:
-    """The lines of a UTF-8 or UTF-16 file, with any line ending and with or without a byte order mark."""
+    for first, block in line_blocks(read_chunks(path), path):
+        for number, line in enumerate(block.splitlines(keepends=True), start=first):
+            try:
+                # Files that were joined carry a byte order mark in the middle.
+                yield line.decode("utf-8-sig")
+            except UnicodeDecodeError:
+                raise InputError(f"{path}, line {number}: {NOT_UTF8}") from None
+
+
+def read_chunks(path: Path) -> Iterator[bytes]:
+    """A plain or gzipped file in pieces of UTF-8 with `\\n` line ends. The caller checks that it is valid UTF-8."""
     try:
         with path.open("rb") as raw:
-            encoding = _encoding(raw.peek(4)[:4], path)
-            text = io.TextIOWrapper(raw, encoding=encoding, errors="surrogateescape")
-            for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARACTERS), ""), start=1):
-                if len(line) == MAX_LINE_CHARACTERS:
-                    raise InputError(f"{path}, line {number}: the line is over 64 MiB; put one record on each line")
-                if not line.isascii():
-                    _require_decoded(line, f"{path}, line {number}")
-                # Files that were joined carry a byte order mark in the middle.
-                yield line.removeprefix("\ufeff")
+            stream = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+            head = stream.read(_CHUNK_BYTES)
+            _require_text(head, path)
+            rest = iter(lambda: stream.read(_CHUNK_BYTES), b"")
+            chunks: Iterable[bytes] = itertools.chain([head.removeprefix(codecs.BOM_UTF8)], rest)
+            if encoding := _wide_encoding(head):
+                chunks = (text.encode() for text in codecs.iterdecode(chunks, encoding))
+            yield from _with_plain_line_ends(chunks)
     except UnicodeError:
         raise InputError(f"{path}: the file starts as UTF-16 but is cut or damaged; save it as UTF-8") from None
+    except (EOFError, zlib.error, gzip.BadGzipFile):
+        raise InputError(f"{path}: the gzip data is cut or damaged; copy the file again") from None
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}); check the path") from None
 
 
-def _encoding(head: bytes, path: Path) -> str:
-    if head.startswith(b"\x1f\x8b"):
-        raise InputError(f"{path}: the file is gzip-compressed; unpack it first")
+def line_blocks(chunks: Iterable[bytes], path: Path) -> Iterator[tuple[int, bytes]]:
+    """Runs of whole lines, each with the number of its first. A last line without a line end comes alone."""
+    number, started = 1, bytearray()
+    for chunk in chunks:
+        end = chunk.rfind(b"\n") + 1
+        if len(started) + (chunk.find(b"\n") if end else len(chunk)) > MAX_LINE_BYTES:
+            raise InputError(f"{path}, line {number}: the line is over 64 MiB; put one record on each line")
+        if end:
+            yield number, b"".join((started, memoryview(chunk)[:end]))
+            number += chunk.count(b"\n")
+            started.clear()
+        started += chunk[end:]
+    if started:
+        yield number, bytes(started)
+
+
+def _require_text(head: bytes, path: Path) -> None:
+    for start, problem in _NOT_TEXT.items():
+        if head.removeprefix(codecs.BOM_UTF8).startswith(start):
+            raise InputError(f"{path}: {problem}")
+    if head[257:263] in (b"ustar\0", b"ustar "):
+        raise InputError(f"{path}: this is a tar archive; unpack it")
+
+
+def _wide_encoding(head: bytes) -> str | None:
+    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "utf-16"
-    if head[1::2] == b"\0\0":
+    if head[1:4:2] == b"\0\0":
         return "utf-16-le"
-    return "utf-16-be" if head[::2] == b"\0\0" else "utf-8"
+    return "utf-16-be" if head[:4:2] == b"\0\0" else None
 
 
-def _require_decoded(line: str, place: str) -> None:
-    try:
-        line.encode()
-    except UnicodeEncodeError:
-        raise InputError(f"{place}: the text is not UTF-8; save the file as UTF-8") from None
+def _with_plain_line_ends(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    after_return = False
+    for chunk in chunks:
+        if after_return:
+            chunk = chunk.removeprefix(b"\n")
+        after_return = chunk.endswith(b"\r")
+        yield chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in chunk else chunk

@@ -4,6 +4,8 @@ import os
 import tempfile
 import weakref
 
+from tuner.errors import SpectuneError
+
 Span = tuple[int, int]
 
 
@@ -17,7 +19,11 @@ class Spool:
 
     def append(self, body: bytes) -> Span:
         offset = self._size
-        self._size += self._file.write(body)
+        try:
+            self._size += self._file.write(body)
+        except OSError as error:
+            where = f"{tempfile.gettempdir()} cannot hold the trace's text ({error.strerror})"
+            raise SpectuneError(f"{where}; set TMPDIR to a folder with more room") from None
         return offset, len(body)
 
     def fileno(self) -> int:

@@ -1,26 +1,28 @@
-"""Read the native trace: JSON Lines, one request to a line."""
+"""A trace of any format, ready to be replayed."""
 
 import hashlib
-import json
-import math
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
+import numpy as np
 
-from tuner.errors import InputError, resembles, suggest
-from tuner.study.textfile import read_lines
+from tuner.errors import InputError
+from tuner.study.trace_source import TraceSource, setting
+from tuner.study.wording import counted
+from tuner.workload.files.opening import find_files
+from tuner.workload.formats.record import UNKNOWN
+from tuner.workload.importing import scan_files
+from tuner.workload.notes import dropped_text, no_text_reason, reading_notes
+from tuner.workload.pairing import Prompts
 from tuner.workload.request import Request
+from tuner.workload.scan import Scan
+from tuner.workload.selection import select
 from tuner.workload.spool import Spool
 
-_KEYS = ("time", "body", "response", "session", "tags")
-# As seconds this is the year 5138; as milliseconds, 1973.
-_NOT_SECONDS = 1e11
-
-Tags = tuple[tuple[str, str], ...]
+_MAX_PAIRED = 1_000_000
+_COLUMNS = ("line", "body_offset", "body_size", "answer_size", "chat", "session", "temperature", "tags")
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Trace:
     """In order of arrival."""
     bodies: Spool
     sha256: str
+    """Of what is replayed, so the same for every way of saving it."""
     notes: tuple[str, ...] = ()
     """What was dropped, assumed or selected on the way."""
 
@@ -38,133 +41,110 @@ class Trace:
 
 
 def read_trace(path: Path) -> Trace:
-    requests: list[Request] = []
-    bodies, digest = Spool(), hashlib.sha256()
-    tag_sets: dict[Tags, Tags] = {}
-    first_clock = None
-    for number, line in enumerate(read_lines(path), start=1):
-        if not (line := line.strip()):
-            continue
-        try:
-            row = _row(line)
-            body, tags = _body(row), _tags(row.get("tags"))
-            clock, time = _time(row.get("time"))
-            first_clock = first_clock or clock
-            if clock != first_clock:
-                raise ValueError(
-                    f"`time` is {clock} here but {first_clock} on line {requests[0].line}; "
-                    "write it the same way in every row"
-                )
-            response = row["response"] if isinstance(row.get("response"), dict) else {}
-            text = response.get("text")
-            request = Request(
-                line=number,
-                body=bodies.append(msgspec.json.encode(body)),
-                chat="messages" in body,
-                time=time,
-                session=_session(row.get("session")),
-                temperature=body.get("temperature"),
-                tags=tag_sets.setdefault(tags, tags),
-                answer=bodies.append(text.encode()) if isinstance(text, str) else None,
-                prompt_tokens=response.get("prompt_tokens"),
-                output_tokens=response.get("output_tokens"),
+    """All of a file or a glob."""
+    return load_trace(trace_files([str(path)]), TraceSource(path=str(path)), seed=0)
+
+
+def trace_files(patterns: list[str]) -> list[Path]:
+    files: dict[Path, Path] = {}
+    for pattern in patterns:
+        if not (found := find_files(pattern)):
+            raise InputError(f"{pattern}: cannot be read (No such file or directory); check the path")
+        files |= {path.resolve(): path for path in found}
+    return list(files.values())
+
+
+def load_trace(files: list[Path], source: TraceSource, seed: int) -> Trace:
+    scan = scan_files(files, source, Spool())
+    notes = reading_notes(scan)
+    return replayable(scan, [*notes, *select(scan, seed).notes], seed)
+
+
+def replayable(scan: Scan, notes: list[str], seed: int) -> Trace:
+    """The selected requests of a scan that kept their text."""
+    source, spool = scan.source, scan.spool
+    assert spool is not None
+    without_text = _require_requests(scan)
+    prompts = None
+    if source.prompts:
+        if without_text > _MAX_PAIRED:
+            fix = f"select a part with {setting('busiest_s')}, {setting('end')} or {setting('sample')}"
+            raise InputError(f"{source.path}: {without_text:,} requests are too many to pair with prompts; {fix}")
+        prompts, prompt_notes = _read_prompts(source.prompts, spool, seed)
+        notes = [*notes, *prompt_notes]
+    requests = _requests(scan, spool, prompts)
+    if prompts:
+        notes += prompts.notes(Path(source.prompts or "").name)
+    digest = hashlib.sha256()
+    for request in requests:
+        digest.update(msgspec.json.encode((request.time, request.session, request.tags)) + spool.read(request.body))
+    return Trace(requests, spool, digest.hexdigest(), tuple(notes))
+
+
+def _require_requests(scan: Scan) -> int:
+    """Returns how many have no text."""
+    if not len(scan.requests):
+        found = f"of {counted(scan.rows, 'row')}, {dropped_text(scan)}" if scan.rows else "it holds no call of a model"
+        fix = "check that it is the right file"
+        if scan.dropped.keys() & {"redacted", "truncated"}:
+            fix = f"record the whole text with `spectune trace capture`, or set {setting('prompts')}"
+        raise InputError(f"{scan.source.path}: the trace has no requests: read as {scan.format}, {found}; {fix}")
+    without_text = scan.requests.count(lambda batch: batch["characters"] < 0)
+    if without_text and not scan.source.prompts:
+        raise InputError(f"{scan.source.path}: {no_text_reason(scan)}")
+    return without_text
+
+
+def _read_prompts(pattern: str, spool: Spool, seed: int) -> tuple[Prompts, list[str]]:
+    files = trace_files([pattern])
+    try:
+        scan = scan_files(files, TraceSource(path=pattern), spool, with_times=False)
+    except InputError as error:
+        hint = ". The options apply to the trace alone, so run `spectune trace convert` on the prompts first"
+        raise InputError(f"{error}{hint * ('`trace.' in str(error))}") from None
+    if not scan.requests.count(lambda batch: batch["characters"] >= 0):
+        raise InputError(f"{pattern}: {setting('prompts')} needs a file with prompts, and this one has none")
+    return Prompts(scan.requests, spool, seed), [f"{Path(pattern).name}: {note}" for note in reading_notes(scan)]
+
+
+def _requests(scan: Scan, spool: Spool, prompts: Prompts | None) -> list[Request]:
+    rows, tag_sets = scan.requests, list(scan.requests.tags)
+    times = rows.column("time")
+    order = np.argsort(times, kind="stable")
+    times = np.round(times[order] - times[order[0]], 6)
+    columns = [rows.column(name)[order] for name in (*_COLUMNS, "prompt_tokens", "output_tokens")]
+    requests = []
+    values: tuple[Any, ...]
+    # One row at a time: whole columns as lists would take more memory than the requests do.
+    for values in zip(
+        map(float, times), *(map(float if c.dtype.kind == "f" else int, c) for c in columns), strict=True
+    ):
+        time, line, offset, size, answer_size, chat, session, temperature, tags, prompt_tokens, output_tokens = values
+        body, own_tags = (offset, size), tag_sets[tags]
+        if not size and prompts:
+            taken, taken_tags = prompts.take(prompt_tokens, output_tokens)
+            if temperature == temperature:
+                taken["temperature"] = temperature
+            body, chat, temperature = (
+                spool.append(msgspec.json.encode(taken)),
+                "messages" in taken,
+                taken.get("temperature"),
             )
-        except ValueError as error:
-            raise InputError(f"{path}, line {number}: {error}") from None
-        requests.append(request)
-        digest.update(line.encode() + b"\n")
-    if not requests:
-        raise InputError(f'{path}: the trace has no requests; add lines like {{"body": {{"messages": [...]}}}}')
-    return Trace(_in_arrival_order(requests), bodies, digest.hexdigest())
-
-
-def _row(line: str) -> dict[str, Any]:
-    try:
-        row = msgspec.json.decode(line)
-    except RecursionError:
-        raise ValueError("the JSON is nested too deeply; check that this line is a request") from None
-    except msgspec.DecodeError as error:
-        if line.startswith("version https://git-lfs"):
-            raise ValueError("this is a Git LFS pointer, not the trace; run `git lfs pull`") from None
-        if line.startswith("["):
-            raise ValueError("this starts a JSON array; write one object on each line, as `jq -c '.[]'` does") from None
-        raise ValueError(f"not valid JSON ({error}); put one whole JSON object on each line") from None
-    if not isinstance(row, dict):
-        raise ValueError("not a JSON object; a trace has one object on each line, with no array around them")
-    # Other tools' extra keys are harmless, but a misspelt `time` or `session` would change the replay unseen.
-    for key in row.keys() - _KEYS:
-        if key.lower() == "timestamp" and "time" not in row:
-            raise ValueError(f"unknown key `{key}`; did you mean `time`?")
-        if resembles(key, [known for known in _KEYS if known not in row]):
-            raise ValueError(f"unknown key `{key}`; {suggest(key, _KEYS)}")
-    return row
-
-
-def _body(row: dict[str, Any]) -> dict[str, Any]:
-    body = row.get("body")
-    if not isinstance(body, dict):
-        problem = "is missing" if body is None else "is not a JSON object"
-        raise ValueError(f'`body` {problem}; write the request as {{"body": {{"messages": [...]}}}}')
-    if "messages" in body:
-        messages = body["messages"]
-        if not (isinstance(messages, list) and messages and all(_is_message(each) for each in messages)):
-            raise ValueError('`body.messages` must be a non-empty list like [{"role": "user", "content": "..."}]')
-    elif not (isinstance(body.get("prompt"), str | list) and body["prompt"]):
-        raise ValueError("`body` has no text; give it `messages` (chat) or `prompt` (completions)")
-    for key in ("temperature", "top_p", "max_tokens", "max_completion_tokens", "n"):
-        if body.get(key) is not None and type(body[key]) not in (int, float):
-            raise ValueError(f"`body.{key}` must be a number, without quotes")
-    return body
-
-
-def _is_message(message: object) -> bool:
-    return isinstance(message, dict) and "role" in message
-
-
-def _time(value: object) -> tuple[str, float | None]:
-    """The kind of clock, which all rows must share, and the time in seconds."""
-    if value is None:
-        return "missing", None
-    seconds = math.nan
-    if isinstance(value, str | int | float) and not isinstance(value, bool):
-        try:
-            seconds = float(value)
-        except (ValueError, OverflowError):
-            if date := _date(str(value)):
-                clock = "a date with a time zone" if date.tzinfo else "a date without a time zone"
-                return clock, date.replace(tzinfo=date.tzinfo or UTC).timestamp()
-    if not math.isfinite(seconds):
-        raise ValueError(f"`time` is {json.dumps(value)[:40]}; give seconds or a date like 2026-03-01T12:00:00Z")
-    if abs(seconds) >= _NOT_SECONDS:
-        raise ValueError(f"`time` is {value}, which looks like milliseconds or finer; give seconds")
-    return "a number", seconds
-
-
-def _date(text: str) -> datetime | None:
-    try:
-        return datetime.fromisoformat(text.strip().upper())
-    except ValueError:
-        return None
-
-
-def _session(value: object) -> str | None:
-    if isinstance(value, dict | list):
-        raise ValueError("`session` must be text or a number")
-    return None if value in (None, "") else str(value)
-
-
-def _tags(value: object) -> Tags:
-    if value is None:
-        return ()
-    if not isinstance(value, dict) or any(isinstance(each, dict | list) for each in value.values()):
-        raise ValueError('`tags` must be a flat object like {"task": "sql"}')
-    return tuple((key, each if isinstance(each, str) else json.dumps(each)) for key, each in sorted(value.items()))
-
-
-def _in_arrival_order(requests: list[Request]) -> list[Request]:
-    if requests[0].time is not None:
-        requests.sort(key=lambda request: request.time or 0.0)
-        start = requests[0].time or 0.0
-        for position, request in enumerate(requests):
-            requests[position] = replace(request, time=round((request.time or 0.0) - start, 6))
+            own_tags = tuple(sorted((dict(taken_tags) | dict(own_tags)).items()))
+            # The recorded counts are those of another text.
+            prompt_tokens = output_tokens = UNKNOWN
+        requests.append(
+            Request(
+                line=line,
+                body=body,
+                chat=bool(chat),
+                time=time if time == time else None,
+                session=scan.session_names.get(session, f"{session:x}") if session else None,
+                temperature=temperature if temperature == temperature else None,
+                tags=own_tags,
+                answer=(offset + size, answer_size) if answer_size >= 0 else None,
+                prompt_tokens=prompt_tokens if prompt_tokens >= 0 else None,
+                output_tokens=output_tokens if output_tokens >= 0 else None,
+            )
+        )
     return requests

@@ -1,0 +1,93 @@
+"""OpenAI request bodies, one to a row, and the input and output files of the batch API."""
+
+from typing import Any
+
+from tuner.workload.files.cells import fold
+from tuner.workload.files.json_values import embedded
+from tuner.workload.formats.messages import add_response, answer_text, chat_body
+from tuner.workload.formats.record import (
+    DroppedError,
+    Reading,
+    Record,
+    Row,
+    count,
+    first,
+    folded,
+    label,
+    require_unredacted,
+    tags_of,
+)
+
+_TIME = ("time", "timestamp", "starttime", "createdat", "created")
+_SESSION = ("session", "sessionid", "conversationid")
+_BESIDE_THE_BODY = frozenset({*_TIME, *_SESSION, "tags", "response", "id", "prompttokens", "outputtokens"})
+_POOLING = ("embed", "rerank", "score", "classify", "pooling")
+
+
+def body_records(row: Row, reading: Reading) -> list[Record]:
+    beside = folded(row)
+    record = Record(
+        first(beside, *_TIME),
+        prompt_tokens=count(beside.get("prompttokens")),
+        output_tokens=count(beside.get("outputtokens")),
+        session=label(first(beside, *_SESSION)),
+        tags=tags_of(beside.get("tags")),
+    )
+    add_response(record, beside.get("response"))
+    body = {key.strip().lower(): value for key, value in row.items() if fold(key) not in _BESIDE_THE_BODY}
+    messages = body.get("messages")
+    is_example = isinstance(messages, list) and len(messages) > 1 and len(body) == 1 + ("tools" in body)
+    if is_example and body["messages"][-1].get("role") == "assistant":
+        reading.note("Rows with only `messages` that end with the assistant's were read as a prompt and its answer.")
+        record.answer, body["messages"] = answer_text(body["messages"][-1]), body["messages"][:-1]
+    add_request(record, body)
+    return [record]
+
+
+def batch_records(row: Row, reading: Reading) -> list[Record]:
+    row = folded(row)
+    record = Record()
+    if output := reading.batch_outputs.pop(str(row.get("customid")), None):
+        record = output
+    add_request(record, embedded(row.get("body")), str(row.get("url", "")))
+    return [record]
+
+
+def remember_batch_output(row: Row, reading: Reading) -> list[Record]:
+    row, record = folded(row), Record()
+    response = row.get("response") or {}
+    add_response(record, response.get("body", response))
+    if row.get("error") or int(response.get("status_code", 200)) >= 400:
+        record.drop = "failed"
+    reading.batch_outputs[str(row.get("customid"))] = record
+    return []
+
+
+def add_request(record: Record, body: Any, route: str = "") -> None:
+    """A body as it was sent. One for the Responses API becomes a chat request."""
+    if not isinstance(body, dict):
+        raise ValueError("the request's body is not a JSON object")
+    record.model = record.model or label(body.get("model"))
+    with record.reading_text():
+        if any(word in route for word in _POOLING):
+            raise DroppedError("embeddings")
+        if "input" in body and "messages" not in body and "prompt" not in body:
+            if "resp" not in route and not _is_for_responses(body):
+                raise DroppedError("embeddings")
+            if body.get("previous_response_id"):
+                raise DroppedError("truncated")
+            if (body := chat_body(body)) is None:
+                return
+        elif route.startswith("/") and "completions" not in route:
+            raise DroppedError("unsupported")
+        record.set_body(body)
+        require_unredacted(body.get("prompt"))
+        for message in body.get("messages", ()):
+            require_unredacted(message.get("content"))
+
+
+def _is_for_responses(body: Row) -> bool:
+    has_items = isinstance(body["input"], list) and any(isinstance(item, dict) for item in body["input"])
+    return has_items or not body.keys().isdisjoint(
+        {"instructions", "max_output_tokens", "temperature", "tools", "stream"}
+    )

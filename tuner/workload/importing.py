@@ -1,0 +1,164 @@
+"""Read a trace's files, of any format, into a Scan."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tuner.errors import InputError
+from tuner.study.trace_source import TraceSource, setting
+from tuner.workload.files.cells import LineError, Table, as_list, fold
+from tuner.workload.files.clock import Clock
+from tuner.workload.files.json_values import TOO_DEEP, Broken, Values
+from tuner.workload.files.opening import Json, Log, open_file
+from tuner.workload.formats.columns import KNOWN_NAMES
+from tuner.workload.formats.detect import (
+    BATCH_OUTPUT,
+    LOG_MESSAGE,
+    READERS,
+    TELLING_NAMES,
+    USUAL_UNITS,
+    json_format,
+    table_format,
+)
+from tuner.workload.formats.record import Record, first, folded
+from tuner.workload.formats.vllm_log import SIGNS, VllmLog
+from tuner.workload.importing_tables import add_table, json_table
+from tuner.workload.scan import Scan
+from tuner.workload.spool import Spool
+
+_LOG_BATCH = 2000
+
+
+def scan_files(files: list[Path], source: TraceSource, spool: Spool | None, *, with_times: bool = True) -> Scan:
+    scan = Scan(source, spool, with_times=with_times)
+    log = VllmLog(scan.reading)
+    # A batch's answers are in a file of their own, and must be known before its requests are read.
+    for path in sorted(files, key=lambda path: len(files) > 1 and not _is_batch_output(path)):
+        scan.next_file()
+        try:
+            _add_file(scan, path, log)
+        except LineError as error:
+            raise InputError(f"{path}, line {error.line}: {error}") from None
+    if scan.format is None:
+        if scan.reading.batch_outputs:
+            fix = "give the batch's input file too, with a glob that matches both"
+            raise InputError(f"{source.path}: a batch's output holds no prompts; {fix}")
+        example = '{"body": {"messages": [...]}}'
+        raise InputError(f"{source.path}: the trace has no requests; add lines like {example}")
+    if scan.first_malformed and scan.dropped["malformed"] == scan.rows:
+        raise InputError(f"{scan.first_malformed}; if the format is not {scan.format}, set {setting('format')}")
+    _drop_incomplete(scan)
+    return scan
+
+
+def _drop_incomplete(scan: Scan) -> None:
+    """Rows without the text or the time that the others have."""
+    requests = scan.requests
+    if not scan.source.prompts and requests.count(lambda batch: batch["characters"] >= 0):
+        scan.dropped["no_text"] += requests.keep(lambda batch: batch["characters"] >= 0)
+    if requests.count(lambda batch: ~np.isnan(batch["time"])):
+        scan.dropped["no_time"] += requests.keep(lambda batch: ~np.isnan(batch["time"]))
+    scan.dropped = +scan.dropped
+
+
+def _is_batch_output(path: Path) -> bool:
+    try:
+        opened = open_file(path, KNOWN_NAMES, SIGNS, {}) if path.is_file() else None
+    except LineError:
+        return False
+    return isinstance(opened, Json) and json_format(opened.sample) == BATCH_OUTPUT
+
+
+def _add_file(scan: Scan, path: Path, log: VllmLog) -> None:
+    source = scan.source
+    names = KNOWN_NAMES | TELLING_NAMES | set(map(fold, source.columns.values()))
+    opened = open_file(path, names, SIGNS, scan.reading.notes)
+    if opened is None:
+        return
+    name = _format(opened, source)
+    if name != BATCH_OUTPUT:
+        if scan.format is None:
+            scan.format, scan.clock = name, Clock(source, USUAL_UNITS.get(name, "s"), strict=name == "native")
+        elif scan.format != name:
+            raise InputError(f"{path}: this is {name}, but the files before it are {scan.format}; narrow the glob")
+    if name == "vllm_log" and not isinstance(opened, Table):
+        _add_log(scan, log.records(_log_lines(opened)))
+    elif isinstance(opened, Log) or name == "vllm_log":
+        raise InputError(f"{path}: the file cannot be read as {name}; remove {setting('format')}")
+    elif name in READERS:
+        _add_objects(scan, path, name, opened.values if isinstance(opened, Json) else _objects(opened))
+    else:
+        add_table(scan, path, opened if isinstance(opened, Table) else json_table(opened, scan))
+
+
+def _format(opened: Json | Table | Log, source: TraceSource) -> str:
+    if isinstance(opened, Log):
+        return source.format or "vllm_log"
+    found = table_format(opened.names) if isinstance(opened, Table) else json_format(opened.sample)
+    if found == BATCH_OUTPUT:
+        return found
+    if source.columns and (source.format or found) in (*READERS, "vllm_log"):
+        return "table"
+    if isinstance(opened, Json) and not any(isinstance(row, dict) for row in opened.sample):
+        found = "native"
+    return source.format or found
+
+
+def _add_objects(scan: Scan, path: Path, name: str, values: Values) -> None:
+    read, reading = READERS[name], scan.reading
+    for lines, rows in values:
+        records: list[Record] = []
+        for line, row in zip(lines, rows, strict=True):
+            try:
+                if type(row) is Broken:
+                    if not row.cut:
+                        raise ValueError(row.problem)
+                    scan.count_dropped("truncated")
+                    continue
+                for record in read(row, reading):
+                    record.line = line
+                    records.append(record)
+            except RecursionError:
+                raise LineError(line, TOO_DEEP) from None
+            # Other tools' logs hold any shape at any place, and one odd row must not block the rest.
+            except (ValueError, TypeError, AttributeError, LookupError, OverflowError) as error:
+                problem = str(error) if type(error) is ValueError else f"the row is not shaped as in {name}"
+                if name == "native":
+                    raise LineError(line, problem) from None
+                scan.count_dropped("malformed")
+                scan.first_malformed = scan.first_malformed or f"{path}, line {line}: {problem}"
+        scan.add_records(records, [record.line for record in records])
+
+
+def _objects(table: Table) -> Values:
+    for lines, columns in table.read(set(table.names)):
+        rows = zip(*map(as_list, columns.values()), strict=True)
+        yield lines, [dict(zip(columns, row, strict=True)) for row in rows]
+
+
+def _log_lines(opened: Json | Log) -> Iterator[tuple[int, str, Any]]:
+    if isinstance(opened, Log):
+        for start, block in opened.blocks:
+            for number, text in enumerate(block.decode(errors="replace").split("\n"), start=start):
+                yield number, text, None
+        return
+    for lines, rows in opened.values:
+        for number, row in zip(lines, map(folded, rows), strict=True):
+            text, time = str(first(row, *LOG_MESSAGE)), first(row, "created", "timestamp", "time", "asctime")
+            # vLLM's own date format has no year, and is read as it is at the start of a line.
+            yield (number, f"{time} {text}", None) if str(time)[2:3] == "-" else (number, text, time)
+
+
+def _add_log(scan: Scan, records: Iterator[Record]) -> None:
+    batch: list[Record] = []
+    try:
+        for record in records:
+            batch.append(record)
+            if len(batch) == _LOG_BATCH:
+                scan.add_records(batch, [each.line for each in batch])
+                batch = []
+    except RecursionError:
+        raise LineError(batch[-1].line + 1 if batch else 1, TOO_DEEP) from None
+    scan.add_records(batch, [each.line for each in batch])
