@@ -68,7 +68,8 @@ async def one_round(port, seconds, keep_alive):
         await asyncio.sleep(dice.random() * WARM_UP_S * 0.9)
         transport = None
         while time.monotonic_ns() < end:
-            body = json.dumps(dice.choice(EXAMPLES) | {"max_tokens": dice.randint(32, 96), "stream": True}).encode()
+            tokens = min(dice.randint(32, 96), 2 + int((end - time.monotonic_ns()) / 1e9 / STEP_S))
+            body = json.dumps(dice.choice(EXAMPLES) | {"max_tokens": tokens, "stream": True}).encode()
             request = b"POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % len(body)
             since = time.monotonic_ns()
             if not transport:
@@ -120,7 +121,7 @@ def measure(through, mode, keep_alive, seconds, out):
 
 
 def main():
-    seconds = float(sys.argv[1]) if sys.argv[1:] else 8
+    seconds = float(sys.argv[1]) if sys.argv[1:] else 5
     gc.disable()
     print(f"{STREAMS} streams, a chunk every {STEP_S * 1000:g} ms on each, {os.cpu_count()} cores for all processes")
     for name, case in CASES.items():

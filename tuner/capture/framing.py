@@ -49,6 +49,12 @@ class Framing:
 
     def feed(self, data: bytes) -> bytes:
         """Returns what can be passed on: all but an unfinished head or line, with `host` in each Host header."""
+        # Nearly every read of a stream is exactly one chunk.
+        if self._state == _CHUNK_SIZE and not self._held:
+            size, _, rest = data.partition(b"\r\n")
+            if len(rest) > 2 and size == b"%x" % (len(rest) - 2) and rest.endswith(b"\r\n"):
+                self._watcher.body(rest[:-2])
+                return data
         data, self._held, at = self._held + data, b"", 0
         try:
             while at < len(data) and (state := self._state) != _UNKNOWN:

@@ -124,13 +124,13 @@ class Recorder:
             if os.fstat(descriptor).st_size:
                 self.note(f"{self.settings.out} holds an earlier capture; new requests are added to it.")
             secret = self.settings.secret or trace_file.secret_beside(self.settings.out, descriptor)
-            # In a session of its own it outlives a signal to our group, and writes what it has been given.
+            # In a process group of its own it outlives a signal to ours, and writes what it has been given.
             writer = subprocess.Popen(
                 [sys.executable, "-I", "-S", "-c", _WRITER, str(Path(__file__).parents[2]), str(descriptor)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 pass_fds=[descriptor],
-                start_new_session=True,
+                process_group=0,
             )
             send(cast(IO[bytes], writer.stdin), (self.settings, secret))
             self._rows = pickle.load(cast(IO[bytes], writer.stdout))

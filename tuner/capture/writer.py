@@ -4,6 +4,7 @@ import os
 import pickle
 import signal
 import sys
+import time
 from contextlib import suppress
 
 from tuner.capture.exchange import Exchange, Skipped
@@ -12,6 +13,7 @@ from tuner.capture.trace_file import TraceFile
 
 # Far above what the built-in masks need. This is CPU time, so a busy machine does not use it up.
 _ROW_CPU_S, _CPU_S_PER_MIB = 1.0, 3.0
+_PAUSE_S = 0.002
 
 
 def main(descriptor: int) -> None:
@@ -28,7 +30,7 @@ def main(descriptor: int) -> None:
         _reply(trace.rows)
         fault = None
         while True:
-            exchange = pickle.load(sys.stdin.buffer)
+            exchange = _next_exchange()
             try:
                 outcome = "stopped" if fault else _write(exchange, rows, trace)
             except Skipped as skipped:
@@ -39,6 +41,15 @@ def main(descriptor: int) -> None:
                 # Any client can send anything, and must not end the recording with it.
                 outcome = "not_a_request"
             _reply((outcome, trace.rows, fault))
+
+
+def _next_exchange() -> Exchange:
+    waiting_since = time.monotonic()
+    exchange: Exchange = pickle.load(sys.stdin.buffer)
+    # A client often asks again the moment that its answer ends. Unless rows are piling up, leave it the core.
+    if time.monotonic() - waiting_since > _PAUSE_S:
+        time.sleep(_PAUSE_S)
+    return exchange
 
 
 def _write(exchange: Exchange, rows: Rows, trace: TraceFile) -> str:
