@@ -1,6 +1,7 @@
 """A server that writes the time into each chunk: `stamping_server STEP_S staggered|lockstep bare|asgi --port N`.
 
-`bare` costs as little as possible. `asgi` runs under uvicorn, with the capture middleware if it is configured.
+`bare` costs as little as possible. `asgi` runs under uvicorn, with the capture middleware if it is configured. It
+stamps a chunk with the time that it was due, since a middleware that held up the event loop would delay the stamp too.
 """
 
 import asyncio
@@ -22,8 +23,8 @@ EVENT = (
 )
 
 
-def event(last):
-    return EVENT % (time.monotonic_ns(), b'"length"' if last else b"null") + b"data: [DONE]\n\n" * last
+def event(stamp_s, last):
+    return EVENT % (stamp_s * 1e9, b'"length"' if last else b"null") + b"data: [DONE]\n\n" * last
 
 
 def first_step(loop):
@@ -44,7 +45,7 @@ class Connection(asyncio.Protocol):
         self.loop.call_at(due, self.send, due, tokens)
 
     def send(self, due, left):
-        data = event(left == 1)
+        data = event(time.monotonic(), left == 1)
         self.transport.write(b"%x\r\n%s\r\n" % (len(data), data) + b"0\r\n\r\n" * (left == 1))
         if left > 1:
             self.loop.call_at(due + STEP_S, self.send, due + STEP_S, left - 1)
@@ -67,7 +68,7 @@ async def app(scope, receive, send):
     for number in range(tokens):
         await asyncio.sleep(due + number * STEP_S - loop.time())
         last = number == tokens - 1
-        await send({"type": "http.response.body", "body": event(last), "more_body": not last})
+        await send({"type": "http.response.body", "body": event(due + number * STEP_S, last), "more_body": not last})
 
 
 if __name__ == "__main__":
