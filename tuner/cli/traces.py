@@ -1,5 +1,6 @@
 """`trace inspect` and `trace convert`."""
 
+import gc
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -20,6 +21,7 @@ def inspect(trace: TraceFiles, seed: Seed = 0, as_json: AsJson = False, *, optio
     from tuner.cli.trace_view import print_inspection
     from tuner.workload.inspection import inspect_trace
 
+    _collect_garbage_rarely()
     files, source = options.resolve(trace)
     figures = inspect_trace(files, source, seed)
     if as_json:
@@ -48,6 +50,7 @@ def convert(
 
     if as_json and out is None:
         raise InputError("--json and the trace cannot both go to stdout; add --out FILE")
+    _collect_garbage_rarely()
     files, source = options.resolve(trace)
     if out:
         check_destination(out, [*files, *trace_files([source.prompts] if source.prompts else [])], force)
@@ -64,3 +67,8 @@ def convert(
         print_json(
             {"out": str(out), "requests": len(converted.requests), "sha256": converted.sha256, "notes": converted.notes}
         )
+
+
+def _collect_garbage_rarely() -> None:
+    """Rows hold no cycles, and searching each batch for them takes a fifth of the time."""
+    gc.set_threshold(200_000)

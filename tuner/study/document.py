@@ -12,9 +12,8 @@ from tuner.errors import InputError
 from tuner.study.textfile import read_lines
 
 Place = tuple[str | int, ...]
-Kind = Literal["text", "word", "section", "data"]
-"""`text` stays as typed, so `0.90` and `no` are not converted. A `word`, and the keys of a `section`, may be in any
-letter case, and a section's numbers may have a decimal comma. `data` is plain YAML."""
+Spelling = Literal["exact", "word", "section"]
+"""A `word`, and the keys of a `section`, may be in any letter case. A section's numbers may have a decimal comma."""
 
 _MAX_DEPTH = 32
 _MAX_VALUES = 100_000
@@ -44,7 +43,10 @@ class Document:
         return InputError(f"{self.path}, line {self.lines[nearest]}: {f'{keys}: ' if keys else ''}{message}")
 
 
-def read_document(path: Path, kind_at: Callable[[Place], Kind]) -> Document:
+def read_document(
+    path: Path, is_text: Callable[[Place], bool], spelling: Callable[[Place], Spelling] = lambda _: "exact"
+) -> Document:
+    """Read `path`. A scalar at a place where `is_text` holds stays as typed: `0.90` and `no` are not converted."""
     lines: dict[Place, int] = {(): 1}
     text = "".join(read_lines(path))
     try:
@@ -52,7 +54,7 @@ def read_document(path: Path, kind_at: Callable[[Place], Kind]) -> Document:
         root = loader.get_single_node()
         if root is None:
             raise InputError(f"{path}: the file is empty; docs/study-file.md has an example")
-        _index(root, (), Document(path, None, lines), kind_at)
+        _index(root, (), Document(path, None, lines), is_text, spelling)
         return Document(path, loader.construct_document(root), lines)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
@@ -65,14 +67,20 @@ def read_document(path: Path, kind_at: Callable[[Place], Kind]) -> Document:
         raise InputError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None
 
 
-def _index(node: yaml.Node, place: Place, document: Document, kind_at: Callable[[Place], Kind]) -> None:
+def _index(
+    node: yaml.Node,
+    place: Place,
+    document: Document,
+    is_text: Callable[[Place], bool],
+    spelling: Callable[[Place], Spelling],
+) -> None:
     if len(place) > _MAX_DEPTH or len(document.lines) > _MAX_VALUES:
         raise document.error(place[:1], "too deeply nested or too large; look for an alias that refers to itself")
     document.lines.setdefault(place, node.start_mark.line + 1)
-    kind = kind_at(place)
+    kind = spelling(place)
     if isinstance(node, yaml.SequenceNode):
         for position, item in enumerate(node.value):
-            _index(item, (*place, position), document, kind_at)
+            _index(item, (*place, position), document, is_text, spelling)
     elif isinstance(node, yaml.MappingNode):
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode):
@@ -89,10 +97,10 @@ def _index(node: yaml.Node, place: Place, document: Document, kind_at: Callable[
             document.lines[child] = key.start_mark.line + 1
             if first is not None:
                 raise document.error(child, f"the key is already set on line {first}; keep one")
-            _index(value, child, document, kind_at)
+            _index(value, child, document, is_text, spelling)
     elif "\0" in node.value:
         raise document.error(place, "the text holds a NUL character; remove it")
-    elif node.tag == f"{_TAG}timestamp" or (kind == "text" and node.tag != f"{_TAG}null"):
+    elif node.tag == f"{_TAG}timestamp" or (is_text(place) and node.tag != f"{_TAG}null"):
         node.tag = f"{_TAG}str"
     elif kind == "word":
         node.value = node.value.lower()

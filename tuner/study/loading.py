@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from tuner.bundled import bundled
 from tuner.errors import InputError, suggest
-from tuner.study.document import Document, Kind, Place, read_document
+from tuner.study.document import Document, Place, Spelling, read_document
 from tuner.study.schema import StudySpec
 
 _EXPECTED = {
@@ -49,7 +49,7 @@ class StudyFile:
 
 
 def read_study(path: Path) -> StudyFile:
-    document = read_document(path, _kind_at)
+    document = read_document(path, _is_text, _spelling)
     if not isinstance(document.data, dict):
         raise document.error((), "a study is a mapping with `name`, `model`, `trace` and `search_space`")
     # A section whose lines are all commented out reads as null.
@@ -65,17 +65,19 @@ def read_study(path: Path) -> StudyFile:
     return StudyFile(_with_absolute_paths(spec, path.absolute().parent), document, space)
 
 
-def _kind_at(place: Place) -> Kind:
-    if place[:2] in _USERS_OWN:
-        return "text" if len(place) == 3 else "data"
+def _is_text(place: Place) -> bool:
+    return (place[:2] in _USERS_OWN and len(place) == 3) or (bool(place) and place[-1] in _TEXT_KEYS)
+
+
+def _spelling(place: Place) -> Spelling:
     if place[:1] == ("search_space",):
         place = place[1:]
-    key = next((each for each in reversed(place) if isinstance(each, str)), None)
+    keys = [each for each in place if isinstance(each, str)]
     # Below an option of a search space's entry, all but a range goes to vLLM as it is.
-    is_inside_option = len(place) > 1 and isinstance(place[0], int) and key not in _RANGE_KEYS
-    if is_inside_option and sum(isinstance(each, str) for each in place) > 1:
-        return "data"
-    return "text" if key in _TEXT_KEYS else "word" if key in _WORD_KEYS else "section"
+    inside_option = len(keys) > 1 and isinstance(place[0], int) and keys[-1] not in _RANGE_KEYS
+    if inside_option or place[:2] in _USERS_OWN or (keys and keys[-1] in _TEXT_KEYS):
+        return "exact"
+    return "word" if keys and keys[-1] in _WORD_KEYS else "section"
 
 
 def _read_space(name: str, study: Document) -> Document:
@@ -86,7 +88,7 @@ def _read_space(name: str, study: Document) -> Document:
             message = f"`{name}` is neither a file beside the study nor a named space; {suggest(name, named)}"
             raise study.error(("search_space",), message)
         path = named[name]
-    return read_document(path, _kind_at)
+    return read_document(path, _is_text, _spelling)
 
 
 def _error(study: Document, space: Document | None, place: Place, message: str) -> InputError:

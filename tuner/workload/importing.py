@@ -5,13 +5,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
 
 from tuner.errors import InputError
 from tuner.study.trace_source import TraceSource, setting
-from tuner.workload.files.cells import LineError, Table, as_list, fold
+from tuner.workload.files.cells import LineError, Lines, Table, as_list, fold
 from tuner.workload.files.clock import Clock
 from tuner.workload.files.json_values import TOO_DEEP, Broken, Values
 from tuner.workload.files.opening import Json, Log, open_file
+from tuner.workload.formats import native_facts
 from tuner.workload.formats.columns import KNOWN_NAMES
 from tuner.workload.formats.detect import (
     BATCH_OUTPUT,
@@ -87,8 +89,11 @@ def _add_file(scan: Scan, path: Path, log: VllmLog) -> None:
         _add_log(scan, log.records(_log_lines(opened)))
     elif isinstance(opened, Log) or name == "vllm_log":
         raise InputError(f"{path}: the file cannot be read as {name}; remove {setting('format')}")
-    elif name in READERS:
-        _add_objects(scan, path, name, opened.values if isinstance(opened, Json) else _objects(opened))
+    elif name in READERS and isinstance(opened, Json):
+        typed = native_facts.decoder(opened.sample) if name == "native" and not scan.needs_sessions else None
+        _add_objects(scan, path, name, opened.values(typed))
+    elif name in READERS and isinstance(opened, Table):
+        _add_objects(scan, path, name, _objects(opened))
     else:
         add_table(scan, path, opened if isinstance(opened, Table) else json_table(opened, scan))
 
@@ -109,6 +114,9 @@ def _format(opened: Json | Table | Log, source: TraceSource) -> str:
 def _add_objects(scan: Scan, path: Path, name: str, values: Values) -> None:
     read, reading = READERS[name], scan.reading
     for lines, rows in values:
+        if isinstance(rows[0], Struct):
+            _add_native_facts(scan, rows, lines)
+            continue
         records: list[Record] = []
         for line, row in zip(lines, rows, strict=True):
             try:
@@ -132,6 +140,14 @@ def _add_objects(scan: Scan, path: Path, name: str, values: Values) -> None:
         scan.add_records(records, [record.line for record in records])
 
 
+def _add_native_facts(scan: Scan, rows: list[Any], lines: Lines) -> None:
+    columns, values = native_facts.facts(rows)
+    columns["model"] = scan.requests.models.places(values["model"])
+    columns["tags"] = scan.requests.tags.places(values["tags"])
+    columns["drop"] = columns["failed"] * scan.reasons["failed"]
+    scan.add(columns | scan.time_columns(values["time"], None, lines), lines)
+
+
 def _objects(table: Table) -> Values:
     for lines, columns in table.read(set(table.names)):
         rows = zip(*map(as_list, columns.values()), strict=True)
@@ -144,7 +160,7 @@ def _log_lines(opened: Json | Log) -> Iterator[tuple[int, str, Any]]:
             for number, text in enumerate(block.decode(errors="replace").split("\n"), start=start):
                 yield number, text, None
         return
-    for lines, rows in opened.values:
+    for lines, rows in opened.values():
         for number, row in zip(lines, map(folded, rows), strict=True):
             text, time = str(first(row, *LOG_MESSAGE)), first(row, "created", "timestamp", "time", "asctime")
             # vLLM's own date format has no year, and is read as it is at the start of a line.

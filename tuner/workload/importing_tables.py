@@ -1,9 +1,11 @@
 """Add the rows of a table to a Scan, a column at a time."""
 
 from collections.abc import Collection, Iterator
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from tuner.errors import InputError
@@ -85,7 +87,16 @@ def json_table(opened: Json, scan: Scan) -> Table:
         _require_not_native(sample[0], scan)
 
     def read(wanted: Collection[str]) -> Iterator[tuple[Lines, dict[str, Column]]]:
-        for lines, rows in opened.values:
+        # Typed decoding skips the other keys, such as Mooncake's long lists of hashes.
+        fields = {f"field{place}": name for place, name in enumerate(wanted)}
+        typed = None
+        if not chained and all(name.isidentifier() for name in wanted):
+            struct = msgspec.defstruct("Row", [(field, Any, None) for field in fields], rename=fields, gc=False)
+            typed = msgspec.json.Decoder(struct)
+        for lines, rows in opened.values(typed):
+            if isinstance(rows[0], msgspec.Struct):
+                yield lines, {name: list(map(attrgetter(field), rows)) for field, name in fields.items()}
+                continue
             if Broken in set(map(type, rows)):
                 lines, rows = _whole_rows(lines, rows, scan)
             if chained:

@@ -7,7 +7,7 @@ import numpy as np
 
 from tuner.study.trace_source import TraceSource, setting
 from tuner.workload.files.cells import Array, Column, LineError, Lines, as_list, is_blank, shown
-from tuner.workload.files.dates import UNZONED, ZONED, AmbiguousDateError, Dates, is_compact_date
+from tuner.workload.files.dates import UNZONED, ZONED, AmbiguousDateError, Dates, is_compact_date, iso_seconds
 from tuner.workload.files.numbers import Numbers, is_number
 
 UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
@@ -85,13 +85,12 @@ class Clock:
             with suppress(ValueError, NotImplementedError):
                 stamps = column.cast(pyarrow.timestamp("ns", "UTC" if self._kind == ZONED else None))
                 return np.asarray(stamps.cast("int64").to_numpy() // 1000 / 1e6)
-        values, read, kind = as_list(column), self.dates.read, self._kind
+        values = as_list(column)
         if values.count(None) == len(values):
             return np.full(len(values), math.nan)
         with suppress(ValueError, TypeError):
-            dates = [read(value) for value in values]
-            if len(seconds := [date[1] for date in dates if date and date[0] == kind]) == len(values):
-                return np.array(seconds)
+            if self._kind in (ZONED, UNZONED):
+                return np.array(iso_seconds(values, zoned=self._kind == ZONED))
         self.dates.learn_order(values)
         return np.array([self._read(value, line) for value, line in zip(values, lines, strict=True)])
 

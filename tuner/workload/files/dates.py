@@ -1,9 +1,11 @@
 """Dates as logs and spreadsheets spell them."""
 
+import operator
 import re
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
+from itertools import repeat
 
 from tuner.study.trace_source import setting
 from tuner.workload.files.cells import shown
@@ -69,6 +71,12 @@ class Dates:
             )
         parts = dict(zip(order, (first, second, last), strict=True))
         return f"{parts['y'] + 2000 * (parts['y'] < 100)}-{parts['m']:02}-{parts['d']:02}"
+
+
+def iso_seconds(texts: list[str], *, zoned: bool) -> list[float]:
+    """The quick way. Raises ValueError or TypeError unless all are ISO dates, and all with or all without a zone."""
+    epoch = _EPOCH.replace(tzinfo=UTC if zoned else None)
+    return list(map(timedelta.total_seconds, map(operator.sub, map(datetime.fromisoformat, texts), repeat(epoch))))
 
 
 def is_compact_date(text: str) -> bool:

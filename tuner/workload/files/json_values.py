@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from tuner.study.textfile import MAX_LINE_BYTES, NOT_UTF8
 from tuner.workload.files.cells import LineError, Lines
@@ -19,6 +20,7 @@ Values = Iterator[tuple[Lines, list[Any]]]
 """Batches of values, each with the line on which it starts."""
 
 _DECODER = msgspec.json.Decoder()
+_OBJECTS = msgspec.json.Decoder(dict)
 # Python writes NaN for a missing number, which JSON lacks.
 _LENIENT = json.JSONDecoder(parse_constant=lambda _: None)
 _SEPARATORS = re.compile(r"[\s,\ufeff\x1a]*")
@@ -35,19 +37,32 @@ class Broken:
     """It is the last, and its writer did not finish it."""
 
 
-def line_values(blocks: Iterable[tuple[int, bytes]]) -> Values:
+def line_values(blocks: Iterable[tuple[int, bytes]], typed: msgspec.json.Decoder[Any] | None = None) -> Values:
+    """Dicts and `Broken` lines, or structs for each block in which every line fits `typed`."""
     for first, block in blocks:
-        try:
-            values = _DECODER.decode_lines(block)
-            if len(values) == block.count(b"\n") and set(map(type, values)) == {dict}:
-                yield range(first, first + len(values)), values
-                continue
-        except (ValueError, RecursionError):
-            pass
+        values = _whole_block(block, typed) if typed and not _looks_deep(block) else None
+        if values := values or _whole_block(block, _OBJECTS):
+            yield range(first, first + len(values)), values
+            continue
         stripped = (line.removeprefix(codecs.BOM_UTF8).strip(b" \t\0\x1a") for line in block.split(b"\n"))
         lines = {number: line for number, line in enumerate(stripped, start=first) if line}
         if lines:
             yield list(lines), [_line_value(line, n, not block.endswith(b"\n")) for n, line in lines.items()]
+
+
+def _whole_block(block: bytes, decoder: msgspec.json.Decoder[Any]) -> list[Any] | None:
+    try:
+        values = decoder.decode_lines(block)
+    except (ValueError, RecursionError):
+        return None
+    return values if len(values) == np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")) else None
+
+
+def _looks_deep(block: bytes) -> bool:
+    """Whether it has a long run of `]` and `}`. Typed decoding skips unknown keys, and would not see their depth."""
+    words = np.frombuffer(block, np.uint64, len(block) // 8)
+    closing = (words | np.uint64(0x2020202020202020)) == np.uint64(0x7D7D7D7D7D7D7D7D)
+    return bool((closing[1:] & closing[:-1]).any())
 
 
 def _line_value(line: bytes, number: int, unended: bool) -> Any:

@@ -12,21 +12,27 @@ from typing import Any
 import msgspec
 
 from tuner.errors import InputError
-from tuner.study.textfile import line_blocks, read_chunks
-from tuner.workload.files.cells import Table, fold
+from tuner.study.textfile import MAX_LINE_BYTES, line_blocks, read_chunks
+from tuner.workload.files.cells import Lines, Table, fold
 from tuner.workload.files.delimited import delimited_table, find_header
 from tuner.workload.files.json_values import Values, document_values, line_values
 
 _ARRAY = re.compile(rb"\[\s*(?:[\[\]{]|$)")
 _OBJECT_LINE = re.compile(rb'^\s*\{\s*"', re.MULTILINE)
 _ENVELOPES = frozenset({"data", "requests", "rows", "records", "items", "results", "logs"})
-_SAMPLE_ROWS = 200
+_SAMPLE_ROWS = 1000
 
 
 @dataclass(frozen=True)
 class Json:
     sample: list[Any]
-    values: Values
+    _first: tuple[Lines, list[Any]]
+    _rest: Values
+    _blocks: Iterator[tuple[int, bytes]] | None
+
+    def values(self, typed: msgspec.json.Decoder[Any] | None = None) -> Values:
+        yield self._first
+        yield from line_values(self._blocks, typed) if self._blocks else self._rest
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,9 @@ def open_file(
     if os.path.isdir(path):
         raise InputError(f"{path}: cannot be read, as it is a folder; name its files, like '{path}/*.jsonl'")
     rest = read_chunks(path)
-    head = b"".join(itertools.islice(rest, 2))
+    head = next(rest, b"")
+    while head.isspace() and len(head) < MAX_LINE_BYTES and (more := next(rest, None)) is not None:
+        head += more
     chunks, start = itertools.chain([head], rest), head.lstrip()
     if not start:
         return None
@@ -64,13 +72,13 @@ def open_file(
         return _json(document_values(chunks))
     blocks = line_blocks(chunks, path)
     if start.startswith(b"{"):
-        return _json(line_values(blocks))
+        return _json(line_values(blocks), blocks)
     header = find_header(head, known_names)
     if not (header and header.known and header.line == 1):
         if log_signs.search(head.decode(errors="replace")):
             return Log(blocks)
         if _OBJECT_LINE.search(head[:4096]) and not (header and header.known > 1):
-            return _json(line_values(blocks))
+            return _json(line_values(blocks), blocks)
     if start[:100].lower().startswith((b"<!doctype html", b"<html")):
         raise InputError(f"{path}: this is a web page, not a trace; download the raw file")
     if header is None or (b"\0" in head and not header.known):
@@ -89,13 +97,12 @@ def _spans_lines(start: bytes) -> bool:
     return False
 
 
-def _json(values: Values) -> Json | None:
+def _json(values: Values, blocks: Iterator[tuple[int, bytes]] | None = None) -> Json | None:
     if (opening := next(values, None)) is None:
         return None
-    values = itertools.chain([opening], values)
     if key := _envelope(opening[1][0]):
-        return _json(_unwrapped(values, key))
-    return Json(opening[1][:_SAMPLE_ROWS], values)
+        return _json(_unwrapped(itertools.chain([opening], values), key))
+    return Json(opening[1][:_SAMPLE_ROWS], opening, values, blocks)
 
 
 def _envelope(row: Any) -> str | None:

@@ -6,8 +6,8 @@ from tuner.errors import resembles, suggest
 from tuner.workload.formats.messages import add_response
 from tuner.workload.formats.record import Reading, Record, Row, Tags, count, tags_of
 
-_KEYS = ("time", "body", "response", "session", "tags")
-_KNOWN = frozenset(_KEYS)
+KEYS = ("time", "body", "response", "session", "tags")
+_KNOWN = frozenset(KEYS)
 
 
 def records(row: Row, reading: Reading) -> tuple[Record]:
@@ -21,7 +21,7 @@ def records(row: Row, reading: Reading) -> tuple[Record]:
             raise ValueError("`session` must be text or a number")
         record.session = str(session)
     if (tags := row.get("tags")) is not None:
-        record.tags = _tags(tags)
+        record.tags = read_tags(tags)
     # A request that failed may have failed for its body.
     if record.drop is None:
         body = row.get("body")
@@ -35,13 +35,13 @@ def records(row: Row, reading: Reading) -> tuple[Record]:
 @functools.lru_cache(maxsize=256)
 def _known_keys(keys: tuple[str, ...]) -> list[tuple[str, str]]:
     names = {key: key.strip().lower() for key in keys}
-    absent = [known for known in _KEYS if known not in names.values()]
+    absent = [known for known in KEYS if known not in names.values()]
     # Other tools' extra keys are harmless, but a misspelt `time` or `session` would change the replay unseen.
     for key, name in names.items():
         if name == "timestamp" and "time" in absent:
             raise ValueError(f"unknown key `{key}`; did you mean `time`?")
         if name not in _KNOWN and resembles(key, absent):
-            raise ValueError(f"unknown key `{key}`; {suggest(key, _KEYS)}")
+            raise ValueError(f"unknown key `{key}`; {suggest(key, KEYS)}")
     return [(key, name) for key, name in names.items() if name in _KNOWN]
 
 
@@ -58,7 +58,7 @@ def _add_response(record: Record, response: object) -> None:
         record.drop = "failed"
 
 
-def _tags(tags: object) -> Tags:
+def read_tags(tags: object) -> Tags:
     if type(tags) is dict:
         try:
             pairs = tuple(tags.items())

@@ -55,9 +55,9 @@ class Record(Struct, gc=False):
             elif value and type(value) is not str and key != "messages":
                 if type(value) is dict or type(value) is list:
                     require_shallow(value)
-                self.structured = self.structured or _constrains(key, value)
+                self.structured = self.structured or constrains(key, value)
             elif value == "required" or key in _GRAMMARS:
-                self.structured = self.structured or _constrains(key, value)
+                self.structured = self.structured or constrains(key, value)
         self.body, self.temperature = body, body.get("temperature")
         if self.model is None and type(model := body.get("model")) is str:
             self.model = model
@@ -140,7 +140,7 @@ def _prompt_characters(body: Row) -> int:
         prompt = body.get("prompt")
         if not (isinstance(prompt, str | list) and prompt):
             raise ValueError("`body` has no text; give it `messages` (chat) or `prompt` (completions)")
-        return len(prompt) if isinstance(prompt, str) else _characters(prompt)
+        return len(prompt) if isinstance(prompt, str) else content_characters(prompt)
     messages, total = body["messages"], 0
     for message in messages if type(messages) is list and messages else [None]:
         if type(message) is not dict or "role" not in message:
@@ -150,19 +150,19 @@ def _prompt_characters(body: Row) -> int:
             total += len(content)
         else:
             require_shallow(message)
-            total += _characters(content) + len(str(message.get("tool_calls") or ""))
+            total += content_characters(content) + len(str(message.get("tool_calls") or ""))
     return total + len(str(body["tools"])) if body.get("tools") else total
 
 
-def _characters(content: Any) -> int:
+def content_characters(content: Any) -> int:
     if isinstance(content, list):
-        return sum(map(_characters, content))
+        return sum(map(content_characters, content))
     if isinstance(content, dict):
-        return _characters(content.get("text"))
+        return content_characters(content.get("text"))
     return CHARACTERS_PER_TOKEN if isinstance(content, int) else len(content) if isinstance(content, str) else 0
 
 
-def _constrains(key: str, value: Any) -> bool:
+def constrains(key: str, value: Any) -> bool:
     """Whether this field of a request makes vLLM decode under a grammar."""
     if key == "response_format":
         return isinstance(value, dict) and value.get("type") not in (None, "text")
