@@ -26,7 +26,8 @@ def copy_and_invention():
 def test_tokens_per_step_by_config_and_segment(workspace, model):
     trace = workspace.trace(copy_and_invention())
     result = workspace.json("estimate", trace, "--model", model, "--depth", 3, "--depth", 1, "--lookup", "1-2")
-    assert [result[key] for key in ("requests", "prompt_tokens", "output_tokens", "notes")] == [2, 328, 42, []]
+    assert [result[key] for key in ("requests", "prompt_tokens", "output_tokens", "skipped")] == [2, 328, 42, {}]
+    assert not any("vLLM" in note or "may be off" in note for note in result["notes"])
     assert (result["vllm_version"], result["model_runner"]) == ("0.35", "v2")
     configs = [each["speculative_config"] for each in result["estimates"]]
     assert configs[1] == {
@@ -58,6 +59,13 @@ def test_the_tables(workspace, model):
     assert "suffix 1.14x 1.19x 1.23x 1.25x 1.25x 1.27x 1.27x 1.27x" in lines
     assert "first token is 50% of" in output
     assert "[b]new\ufffd" in output
+
+
+def test_a_selection_is_estimated_and_said(workspace, model):
+    trace = workspace.trace(copy_and_invention())
+    result = workspace.json("estimate", trace, "--model", model, *ONE_CONFIG, "--only-tag", "task=copy")
+    assert (result["requests"], result["estimates"][0]["tokens_per_step"]) == (1, 4)
+    assert any("copy" in note for note in result["notes"])
 
 
 def test_the_end_token_counts_unless_the_answer_was_cut(workspace, model):
@@ -120,6 +128,7 @@ def test_what_is_skipped_or_doubtful_is_said(workspace, model):
         ([row([{"type": "text", "text": 7}], "w2")], (), "no prompt of the trace can be rendered"),
         (None, ("--model", "."), "has no tokenizer.json"),
         (None, ("--model", "./nowhere"), "there is no folder ./nowhere"),
+        (None, ("--prompts", "real.jsonl"), "give real.jsonl as the trace"),
         (None, ("--lookup", "4-2"), "`4-2` is not a window"),
         (None, ("--vllm-version", "latest"), "`latest` is not a version"),
         (None, ("--model-runner", "v1"), "has only v2"),

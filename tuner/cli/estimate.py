@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from tuner.cli.options import AsJson
+from tuner.cli.trace_options import TraceFiles, TraceOptions, with_trace_options
+from tuner.cli.traces import Seed
 from tuner.errors import InputError
 
 if TYPE_CHECKING:
@@ -19,8 +21,9 @@ _WINDOWS = ["1-4", "1-8", "2-4", "2-8", "3-8", "5-5"]
 _MOST_TOKENS = 64
 
 
+@with_trace_options
 def estimate(
-    trace: Annotated[Path, typer.Argument(metavar="TRACE", help="A trace with recorded answers.")],
+    trace: TraceFiles,
     model: Annotated[
         str, typer.Option("--model", metavar="MODEL", help="Hub id or folder. Only its tokenizer is read.")
     ],
@@ -46,24 +49,28 @@ def estimate(
     prefill_share: Annotated[
         float | None, typer.Option(metavar="SHARE", help="Mean TTFT over mean end-to-end latency; tightens the bound.")
     ] = None,
+    seed: Seed = 0,
     as_json: AsJson = False,
+    *,
+    options: TraceOptions,
 ) -> None:
-    """Say what ngram and suffix could gain on a trace, with no GPU."""
+    """Say what ngram and suffix could gain on a trace with recorded answers, with no GPU."""
     from tuner.cli.output import print_json
     from tuner.cli.progress import StatusLine
     from tuner.engine.tokenizer import ModelTokenizer
     from tuner.plan.estimate.recorded import has_answer
     from tuner.plan.estimate.summary import configs_for, estimate_trace
-    from tuner.workload.trace import read_trace
 
     build = _build(vllm_version, model_runner)
     if prefill_share is not None and not 0 <= prefill_share < 1:
         raise InputError("--prefill-share: give a fraction from 0 to below 1, like 0.2")
     configs = configs_for(depth or _DEPTHS, [_window(each) for each in lookup or _WINDOWS])
-    recorded = read_trace(trace)
+    if prompts := options.given.get("prompts"):
+        raise InputError(f"--prompts: arrivals do not change what is accepted; give {prompts} as the trace itself")
+    recorded = options.read(trace, seed)
     if not any(map(has_answer, recorded.requests)):
         raise InputError(
-            f"{trace}: the trace has no answers, and drafts are checked against them; "
+            f"{trace[0]}: the trace has no answers, and drafts are checked against them; "
             'record it with `spectune trace capture`, or add "response": {"text": "..."} to its rows'
         )
     line = StatusLine()
