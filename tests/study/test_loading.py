@@ -1,3 +1,6 @@
+import pytest
+
+from tuner.errors import InputError
 from tuner.study.loading import read_study
 from tuner.study.schema import Engine
 from tuner.study.secrets import hide_secrets, without_secrets
@@ -57,3 +60,46 @@ def test_secrets_are_hidden_and_nothing_else():
     hidden = without_secrets(Engine(args=["--model-loader-extra-config", extra])).args[1]
     assert hidden == '{"aws_secret_access_key": "<hidden>", "url": "https://<hidden>@host/a", "threads": "4"}'
     assert hide_secrets("keys: ['secret-2'] 2", engine) == "keys: ['<hidden>'] 2"
+
+
+CLEAN = """\
+name: Mixed
+model: Org/Model
+engine: {env: {My_Var: "0,5"}}
+trace: {path: T.csv, only_tags: {Turn: 1}, time_unit: ms, start: 2026-03-01 12:00:00}
+objective:
+  metric: tpot_p50_ms
+  min_gain: 0.05
+strategy: tpe
+search_space:
+  - {method: ngram, num_speculative_tokens: {min: 1, max: 2}, extra: {value: {Kept: A}}}
+"""
+
+
+def spec_of(tmp_path, text, encoding="utf-8"):
+    (tmp_path / "s.yaml").write_bytes(text.encode(encoding))
+    return read_study(tmp_path / "s.yaml").spec
+
+
+def test_a_study_as_people_type_it(tmp_path):
+    typed = CLEAN.replace("0.05", "0,05").replace("\n", "\r\n\r\n")
+    for word in ("name", "objective", "min_gain", "tpot_p50_ms", "tpe", "ngram", "method", "max", "path", " ms"):
+        typed = typed.replace(word, word.upper())
+    spec = spec_of(tmp_path, typed, "utf-8-sig")
+    assert spec == spec_of(tmp_path, CLEAN)
+    assert (spec.name, spec.engine.env, spec.trace.only_tags) == ("Mixed", {"My_Var": "0,5"}, {"Turn": "1"})
+    assert (spec.search_space[0]["extra"], spec.trace.start) == ({"value": {"Kept": "A"}}, "2026-03-01 12:00:00")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN + "loads: [{name: a, rate: 0,5}]", r"line 11: loads\[0\]: a comma inside a number"),
+        (CLEAN + "budget:\n  minutes: 1,200", "line 12: budget.minutes: must be a valid number, not `1,200`"),
+        (CLEAN + "Name: again", "already set on line 1"),
+        ("version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+    ],
+)
+def test_an_ambiguous_study(tmp_path, text, message):
+    with pytest.raises(InputError, match=message):
+        spec_of(tmp_path, text)

@@ -3,12 +3,9 @@ import json
 import pytest
 
 from tests.support import ROOT, chat, rows
+from tests.workload.traces import lines
 from tuner.errors import InputError
 from tuner.workload.trace import read_trace
-
-
-def lines(records):
-    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
 
 
 def read(tmp_path, content):

@@ -9,7 +9,8 @@ from tuner.workload.rows import Batch, Labels, Rows
 
 # A tag with more values, such as a user id, would leave no two requests alike.
 _MAX_TAG_VALUES = 100
-_LENGTH_CLASSES = 128
+_CLASSES_PER_DOUBLING = 4
+_LENGTH_CLASSES = 32 * _CLASSES_PER_DOUBLING
 
 
 def keep_sample(rows: Rows, size: int, draws: np.random.RandomState) -> int:
@@ -20,8 +21,8 @@ def keep_sample(rows: Rows, size: int, draws: np.random.RandomState) -> int:
 
     def kind(batch: Batch) -> Array:
         kinds: Array = groups[batch["tags"]] * len(rows.models) + batch["model"]
-        for side, classes_per_doubling in (("prompt", 2), ("output", 4)):
-            length_class = (np.log2(batch.length(side) + 2) * classes_per_doubling).astype(np.int64)
+        for side in ("prompt", "output"):
+            length_class = (np.log2(batch.length(side) + 2) * _CLASSES_PER_DOUBLING).astype(np.int64)
             kinds = kinds * _LENGTH_CLASSES + length_class
         return kinds
 

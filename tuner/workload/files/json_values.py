@@ -82,10 +82,11 @@ def _line_value(line: bytes, number: int, unended: bool) -> Any:
 
 def _forgiven(line: bytes, error: msgspec.DecodeError, unended: bool) -> Any:
     text = codecs.getincrementaldecoder("utf-8")().decode(line).strip()
+    whole = text.removesuffix(",")
     try:
-        return _without_surrogates(_LENIENT.decode(text.removesuffix(",")), text)
+        return _without_surrogates(_LENIENT.decode(whole), whole)
     except ValueError as reason:
-        cut = unended and text.startswith("{") and _ends_early(reason, text)
+        cut = unended and text.startswith("{") and _ends_early(reason, whole)
     if text.startswith("["):
         return Broken("this starts a JSON array; write one object on each line, as `jq -c '.[]'` does")
     return Broken(f"not valid JSON ({error}); put one whole JSON object on each line", cut)
