@@ -90,21 +90,21 @@ def test_by_model_and_tag_and_what_selects_nothing(tmp_path, keys, message):
     assert message in refusal(path, **keys)
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_a_sample_keeps_the_mix(tmp_path, seed):
-    draws = random.Random(seed)
+def test_a_sample_keeps_the_mix(tmp_path):
+    draws = random.Random(0)
     tasks = ["a"] * 700 + ["b"] * 250 + ["c"] * 50
     records = [
         {"body": chat("x" * int(draws.lognormvariate(5, 1) + 1)), "tags": {"task": task, "user": n}}
         for n, task in enumerate(tasks)
     ]
     path = write(tmp_path, records)
-    rows = converted(path, seed, sample=100)
-    assert Counter(row["tags"]["task"] for row in rows) == {"a": 70, "b": 25, "c": 5}
+    samples = [converted(path, seed, sample=100) for seed in range(12)]
+    assert all(Counter(row["tags"]["task"] for row in rows) == {"a": 70, "b": 25, "c": 5} for rows in samples)
     for edge in statistics.quantiles(map(len, texts(records)), n=4):
-        shares = [statistics.mean(len(text) < edge for text in texts(each)) for each in (rows, records)]
-        assert shares[0] == pytest.approx(shares[1], abs=0.04)
-    assert rows == converted(path, seed, sample=100) != converted(path, seed + 1, sample=100)
+        whole, *shares = (statistics.mean(len(text) < edge for text in texts(each)) for each in (records, *samples))
+        # Under half the error of a plain random sample.
+        assert statistics.pstdev(shares, whole) < (whole * (1 - whole) / 100) ** 0.5 / 2
+    assert samples[0] == converted(path, sample=100) != samples[1]
     assert len(converted(path, sample=5000)) == 1000
 
 
