@@ -6,6 +6,7 @@ import streamlit as st
 
 from tuner.report import exports
 from tuner.report.caveats import study_caveats
+from tuner.report.explanation import explain
 from tuner.report.figures import MARKS, trial_metrics_table, trial_segments_table
 from tuner.report.leaderboard import checks_table, leaderboard, ranking_text, setup_text, summary, trial_heading
 from tuner.store.reader import Store
@@ -28,6 +29,8 @@ def show_verdict(study: Study) -> None:
     st.text(summary(study))
     if study.recommended:
         st.code(exports.as_json(study.recommended), language="json", wrap_lines=True)
+    if sentences := explain(study).sentences:
+        st.text("\n".join(sentences))
 
 
 def choose_trial(study: Study) -> Trial:

@@ -1,9 +1,10 @@
-"""Read a vLLM server's small GET routes."""
+"""Read a vLLM server's small routes."""
 
 import http.client
 import json
 import urllib.parse
 from dataclasses import dataclass
+from typing import Any
 
 from tuner.errors import SpectuneError
 
@@ -28,6 +29,14 @@ class Api:
             return None
         return body if status == 200 else None
 
+    def post(self, route: str, document: dict[str, Any], timeout_s: float) -> Any:
+        """The JSON answer, or None for any failure."""
+        try:
+            status, body = self._request(route, timeout_s, json.dumps(document))
+            return json.loads(body) if status == 200 else None
+        except (OSError, http.client.HTTPException, ValueError):
+            return None
+
     def served(self) -> Served:
         place = f"{self.url}/v1/models"
         try:
@@ -42,14 +51,15 @@ class Api:
         except (ValueError, LookupError, TypeError, AttributeError):
             raise SpectuneError(f"{place} answered {status} with no list of models; is this a vLLM server?") from None
 
-    def _request(self, route: str, timeout_s: float) -> tuple[int, str]:
+    def _request(self, route: str, timeout_s: float, payload: str | None = None) -> tuple[int, str]:
         # Unlike urllib, http.client follows no redirect and no proxy variable, so the key goes to this address alone.
         parts = urllib.parse.urlsplit(self.url)
         kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
         connection = kind(parts.netloc, timeout=timeout_s)
         try:
             headers = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
-            connection.request("GET", parts.path + route, headers=headers)
+            headers |= {"Content-Type": "application/json"} if payload else {}
+            connection.request("POST" if payload else "GET", parts.path + route, payload, headers)
             response = connection.getresponse()
             return response.status, response.read().decode(errors="replace")
         finally:

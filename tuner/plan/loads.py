@@ -7,12 +7,13 @@ import msgspec
 from msgspec.structs import replace
 
 from tuner.errors import suggest
+from tuner.search.budget import CONFIRMATION_STARTS
 from tuner.study.document import Place, PlacedError
 from tuner.study.schema import StudySpec
 from tuner.study.wording import counted
 from tuner.workload.default_loads import default_loads
-from tuner.workload.request import LoadPlan
-from tuner.workload.slices import plan_loads, repeated_requests
+from tuner.workload.request import LoadPlan, Send
+from tuner.workload.slices import plan_confirmation, plan_loads, repeated_requests
 from tuner.workload.spool import Span, Spool
 from tuner.workload.trace import Trace
 
@@ -20,13 +21,16 @@ from tuner.workload.trace import Trace
 @dataclass(frozen=True)
 class Schedule:
     loads: dict[str, LoadPlan]
+    confirmation: dict[str, LoadPlan]
+    """The loads that the verdict depends on, with other requests."""
     bodies: bytes
     """The bodies that the loads send. Their spans point into this."""
 
     @property
     def sha256(self) -> str:
         """Which request each load sends, and when."""
-        sends = {name: [(s.request.body, round(s.due_s, 6)) for s in load.sends] for name, load in self.loads.items()}
+        plans = [*self.loads.items(), *self.confirmation.items()]
+        sends = [(name, [(send.request.body, round(send.due_s, 6)) for send in load.sends]) for name, load in plans]
         return hashlib.sha256(msgspec.json.encode(sends)).hexdigest()
 
 
@@ -38,8 +42,10 @@ def plan_schedule(spec: StudySpec, trace: Trace) -> tuple[StudySpec, Schedule, l
         spec = spec.model_copy(update={"loads": loads})
         notes.append(how)
     _check_load_names(spec)
-    plans, bodies = _packed(plan_loads(spec.loads, trace.requests, spec.seed), trace.bodies)
-    return spec, Schedule(plans, bodies), notes + _load_notes(spec, plans)
+    plans = plan_loads(spec.loads, trace.requests, spec.seed, spec.confirmed_loads)
+    confirmation = plan_confirmation(plans, spec.confirmed_loads, trace.requests)
+    notes += _load_notes(spec, plans) + _confirmation_notes(spec, plans, confirmation)
+    return spec, _packed(plans, confirmation, trace.bodies), notes
 
 
 def _check_load_names(spec: StudySpec) -> None:
@@ -48,6 +54,7 @@ def _check_load_names(spec: StudySpec) -> None:
         if name in names[:position]:
             raise PlacedError(("loads", position, "name"), f"two loads are named `{name}`; rename one")
     uses: dict[Place, str | None] = {("objective", "load"): spec.objective.load}
+    uses |= {("objective", "weights", name): name for name in spec.objective.weights}
     uses |= {("constraints", position, "load"): each.load for position, each in enumerate(spec.constraints)}
     for place, used in uses.items():
         if used is not None and used not in names:
@@ -62,7 +69,8 @@ def _load_notes(spec: StudySpec, plans: dict[str, LoadPlan]) -> list[str]:
             "The loads still share no prefix cache."
         )
     open_loops = {load.name for load in spec.loads if not load.concurrency}
-    uses = [(spec.objective.metric, spec.objective_load), *((each.metric, each.load) for each in spec.constraints)]
+    uses = [(each.metric, each.load) for each in spec.constraints]
+    uses += [(spec.objective.metric, name) for name in spec.objective_weights]
     for metric, load in uses:
         if metric in ("requests_per_s", "output_tokens_per_s") and (load in open_loops or (not load and open_loops)):
             notes.append(
@@ -72,17 +80,33 @@ def _load_notes(spec: StudySpec, plans: dict[str, LoadPlan]) -> list[str]:
     return list(dict.fromkeys(notes))
 
 
-def _packed(plans: dict[str, LoadPlan], spool: Spool) -> tuple[dict[str, LoadPlan], bytes]:
+def _confirmation_notes(spec: StudySpec, plans: dict[str, LoadPlan], confirmation: dict[str, LoadPlan]) -> list[str]:
+    if spec.budget.starts < (least := 2 + CONFIRMATION_STARTS):
+        return [f"A budget under {least} starts has no room to confirm a winner, so the verdict cannot be `enable`."]
+    searched = {send.request.line for plan in plans.values() for send in plan.sends}
+    lines = [send.request.line for plan in confirmation.values() for send in plan.sends]
+    if not (known := sum(line in searched for line in lines)):
+        return []
+    return [
+        f"The trace is too short for a confirmation on new requests: the search also uses {known:,} of its "
+        f"{len(lines):,}. A config that happens to suit those will look a little too good."
+    ]
+
+
+def _packed(plans: dict[str, LoadPlan], confirmation: dict[str, LoadPlan], spool: Spool) -> Schedule:
     """Only the bodies in use, in one piece for the worker."""
     bodies = bytearray()
     moved: dict[Span, Span] = {}
-    for span in dict.fromkeys(send.request.body for plan in plans.values() for send in plan.sends):
-        moved[span] = (len(bodies), span[1])
-        bodies += spool.read(span)
-    packed = {
-        name: replace(
-            plan, sends=[replace(s, request=replace(s.request, body=moved[s.request.body])) for s in plan.sends]
-        )
-        for name, plan in plans.items()
-    }
-    return packed, bytes(bodies)
+
+    def pack(send: Send) -> Send:
+        if (span := send.request.body) not in moved:
+            moved[span] = (len(bodies), span[1])
+            bodies.extend(spool.read(span))
+        # A recorded answer stays behind, in the trace's spool.
+        return replace(send, request=replace(send.request, body=moved[span], answer=None))
+
+    loads, again = (
+        {name: replace(plan, sends=list(map(pack, plan.sends))) for name, plan in each.items()}
+        for each in (plans, confirmation)
+    )
+    return Schedule(loads, again, bytes(bodies))

@@ -1,5 +1,6 @@
-"""Follow one streamed answer: when its tokens came, how many, and how it ended. Its text is not kept."""
+"""Follow one streamed answer: when its tokens came, how many, and how it ended."""
 
+import json
 from array import array
 from typing import Any, Literal
 
@@ -25,6 +26,13 @@ class _Choice(Struct, gc=False):
     text: Raw = Raw()
     finish_reason: str | None = None
 
+    def output(self) -> list[bytes]:
+        delta = self.delta
+        fields = (
+            (delta.reasoning or delta.reasoning_content, delta.content, delta.tool_calls) if delta else (self.text,)
+        )
+        return [raw for field in fields if (raw := bytes(field)) not in _EMPTY]
+
     def has_output(self) -> bool:
         delta = self.delta
         if delta is None:
@@ -49,6 +57,13 @@ class _Chunk(Struct, gc=False):
 _decode = msgspec.json.Decoder(_Chunk).decode
 
 
+def _arguments(tool_calls: Any) -> str:
+    try:
+        return "".join((call.get("function") or {}).get("arguments") or "" for call in tool_calls)
+    except (AttributeError, TypeError):
+        return ""
+
+
 class _Sequence:
     """One of an answer's `n` choices. vLLM counts the tokens of each apart."""
 
@@ -61,7 +76,8 @@ class _Sequence:
 
 
 class Answer:
-    def __init__(self) -> None:
+    def __init__(self, keep_text: bool = False) -> None:
+        self._pieces: list[bytes] | None = [] if keep_text else None
         self.first_token_s: float | None = None
         self.last_token_s: float | None = None
         self.prompt_tokens: int | None = None
@@ -88,6 +104,8 @@ class Answer:
             if chunk.choices:
                 for choice in chunk.choices:
                     self._advance(choice, tokens, now)
+                    if self._pieces is not None and not choice.index:
+                        self._pieces += choice.output()
             elif tokens is not None:
                 self._total = tokens
             if chunk.error:
@@ -128,6 +146,13 @@ class Answer:
         elif self.first_token_s is None:
             self.first_token_s = now
         sequence.last_s = self.last_token_s = now
+
+    @property
+    def text(self) -> str:
+        """Of the first choice: reasoning, content and the arguments of tool calls, as they came."""
+        pieces = json.loads((b"[%b]" % b",".join(self._pieces or [])).decode(errors="replace"))
+        text = "".join(piece if isinstance(piece, str) else _arguments(piece) for piece in pieces)
+        return text.encode(errors="replace").decode()
 
     @property
     def counted(self) -> Literal["chunks", "total", "none"]:

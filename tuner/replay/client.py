@@ -35,7 +35,8 @@ def open_session(api_key: str | None) -> aiohttp.ClientSession:
 
 
 class Client:
-    def __init__(self, session: aiohttp.ClientSession, job: Job, origin: float) -> None:
+    def __init__(self, session: aiohttp.ClientSession, job: Job, origin: float, answers: dict[int, str]) -> None:
+        self._answers = answers
         self._session = session
         self._job = job
         self._origin = origin
@@ -54,7 +55,7 @@ class Client:
         if limits and min(limits) <= sent_s:
             timing.sent_s, timing.error = None, "not sent before the deadline"
             return timing
-        answer = Answer()
+        answer = Answer(self._job.keep_answers)
         try:
             async with asyncio.timeout(min(limits) - sent_s if limits else None):
                 status = await self._stream(send, payload, answer)
@@ -72,6 +73,8 @@ class Client:
         timing.end_s = self.now()
         if timing.outcome == "completed" and timing.first_token_s is None:
             timing.first_token_s = timing.last_token_s = timing.end_s
+        if timing.outcome == "completed" and self._job.keep_answers:
+            self._answers[send.position] = answer.text
         return timing
 
     async def _stream(self, send: Send, payload: bytes, answer: Answer) -> int | None:

@@ -15,6 +15,7 @@ class Replayed:
     limits: dict[str, float]
     """The latency limits that a request must meet to count as goodput."""
     timings: list[Timing] = field(default_factory=list)
+    answers: dict[int, str] = field(default_factory=dict)
     processes: int = 1
     full_s: float = 0.0
     idle_s: float | None = None
@@ -28,6 +29,7 @@ class Replayed:
         if report.idle_s is not None:
             self.idle_s = report.idle_s if self.idle_s is None else min(self.idle_s, report.idle_s)
         self.timings += report.timings
+        self.answers |= report.answers
         self.over_limit.update(each.position for each in report.timings if not within_limits(each, self.limits))
         # A closed loop's last requests keep their chunks, which say how much of each came after the loop ran dry.
         if self.idle_s is None:

@@ -24,10 +24,13 @@ class Job(Struct, frozen=True):
     bodies: int
     """The descriptor of the spool that holds the requests' bodies."""
     salt: str
+    keep_answers: bool = False
 
 
 class Report(Struct):
     timings: list[Timing] = []
+    answers: dict[int, str] = {}
+    """By position, if the job keeps them."""
     full_s: float | None = None
     """When the last stream of a closed loop started."""
     idle_s: float | None = None

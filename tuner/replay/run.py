@@ -47,13 +47,14 @@ def replay(
     processes: int,
     limits: dict[str, float],
     on_progress: Callable[[int], None],
+    keep_answers: bool = False,
 ) -> Replayed:
     """`on_progress` gets the number of requests done a few times a second, and may raise to stop the load."""
     with contextlib.ExitStack() as stack:
         shares = _shares(plan, processes)
         links = [stack.enter_context(_sender(bodies.fileno())) for _ in shares]
         for link, share in zip(links, shares, strict=True):
-            link.sendall(framed(Job(target, share, bodies.fileno(), salt)))
+            link.sendall(framed(Job(target, share, bodies.fileno(), salt, keep_answers)))
         for link in links:
             _receive(link)
         # The monotonic clock is the machine's, so all senders count from the same moment.

@@ -31,7 +31,8 @@ async def _serve() -> None:
         # A full collection over the imported modules would pause every stream.
         gc.freeze()
         writer.write(framed(report))
-        client = Client(session, job, origin=msgspec.msgpack.decode(await _receive(reader), type=float))
+        origin = msgspec.msgpack.decode(await _receive(reader), type=float)
+        client = Client(session, job, origin, report.answers)
         load = asyncio.create_task(
             ClosedLoop(client, job.plan, report).run() if job.plan.concurrency else open_loop(client, job.plan, report)
         )
@@ -46,6 +47,7 @@ async def _serve() -> None:
                 report.last = True
             writer.write(framed(report))
             report.timings.clear()
+            report.answers.clear()
     writer.close()
     await writer.wait_closed()
 

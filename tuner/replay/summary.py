@@ -39,6 +39,7 @@ def summarize(plan: LoadPlan, replayed: Replayed, timings: list[Timing], lengths
         "duration_s": duration_s(timings),
         "concurrency": plan.concurrency,
         "peak_in_flight": peak_in_flight(timings),
+        "mean_in_flight": _mean_in_flight(plan, timings),
         "send_lag_p99_ms": lag_ms,
         "throttled": bool(lag_ms and ttft_ms and lag_ms > max(_LAG_FLOOR_MS, _LAG_SHARE_OF_TTFT * ttft_ms)),
         "client_processes": replayed.processes,
@@ -49,6 +50,12 @@ def summarize(plan: LoadPlan, replayed: Replayed, timings: list[Timing], lengths
         for kind, named in by_segment(plan, timings, lengths).items()
     }
     return LoadResult(metrics, segments, replayed.timings)
+
+
+def _mean_in_flight(plan: LoadPlan, timings: list[Timing]) -> float:
+    if plan.concurrency:
+        return peak_in_flight(timings)
+    return sum(each.end_s - each.sent_s for each in timings if each.sent_s is not None) / (duration_s(timings) or 1)
 
 
 def _figures(timings: list[Timing], seconds: float, replayed: Replayed) -> Metrics:

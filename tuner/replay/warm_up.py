@@ -1,8 +1,9 @@
-"""Built-in requests that trigger a server's one-time compilations before anything is measured."""
+"""Built-in requests: to trigger a server's one-time compilations, and to compare one start with another."""
 
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from tuner.workload.request import LoadPlan, Request, Send
 from tuner.workload.spool import Spool
@@ -10,6 +11,7 @@ from tuner.workload.spool import Spool
 # It repeats itself, so that lookup proposers draft too.
 _PROMPT = "Copy this list and continue it.\n" + "".join(f"Shelf {n} holds {n + 2} boxes.\n" for n in range(1, 5))
 _MAX_STREAMS = 4
+_ANCHORS, _ANCHOR_TOKENS = 4, 32
 
 
 def warm_up_plans(plans: list[LoadPlan], bodies: Spool, deadline_s: float) -> list[LoadPlan]:
@@ -28,10 +30,17 @@ def warm_up_plans(plans: list[LoadPlan], bodies: Spool, deadline_s: float) -> li
     ]
 
 
-def _request(like: Request, number: str, bodies: Spool) -> Request:
+def anchor_plan(plans: list[LoadPlan], bodies: Spool, deadline_s: float) -> LoadPlan:
+    """The same few greedy requests for every start without speculation."""
+    like = replace(plans[0].sends[0].request, temperature=0)
+    sends = [Send(position, _request(like, str(position), bodies, _ANCHOR_TOKENS)) for position in range(_ANCHORS)]
+    return LoadPlan(sends, concurrency=2, deadline_s=deadline_s)
+
+
+def _request(like: Request, number: str, bodies: Spool, max_tokens: int = 12) -> Request:
     prompt = f"Warm-up {number}. {_PROMPT}"
     body: dict[str, Any] = {"messages": [{"role": "user", "content": prompt}]} if like.chat else {"prompt": prompt}
-    body["max_tokens"] = 12
+    body["max_tokens"] = max_tokens
     if like.temperature is not None:
         body["temperature"] = like.temperature
     return Request(line=0, body=bodies.append(msgspec.json.encode(body)), chat=like.chat)

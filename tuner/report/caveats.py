@@ -1,5 +1,6 @@
 """What a reader must know before trusting a figure."""
 
+from tuner.search.confirmation import searched_as
 from tuner.search.verdict import unmeasured_text
 from tuner.study.results import Metrics, Study, Trial, baseline_of
 from tuner.study.wording import config_label, counted
@@ -44,12 +45,19 @@ def study_caveats(study: Study) -> list[str]:
     if (featured := study.featured) and featured is not baseline:
         prefix = config_label(featured.speculative_config)
         caveats += [f"{prefix}: {each}" for each in _trial_caveats(study, featured, known=caveats)]
+        fidelity = searched_as(study.trials, featured).fidelity
+        if study.recommended and (fidelity is None or fidelity.scored is None):
+            caveats.append(
+                f"{prefix}: the soundness of its answers was not measured. That needs /tokenize and prompt_logprobs "
+                "from the engine, and the study's answer files."
+            )
     return caveats
 
 
 def _trial_caveats(study: Study, trial: Trial, known: list[str]) -> list[str]:
     spec = study.spec
-    uses = [(spec.objective.metric, spec.objective_load), *((check.metric, check.load) for check in trial.checks)]
+    uses = [(spec.objective.metric, name) for name in spec.objective_weights]
+    uses += [(check.metric, check.load) for check in trial.checks]
     caveats = [f"At {name}, {each}." for name, load in trial.loads.items() for each in load_caveats(load.metrics)]
     caveats += [
         f"{metric} at {name} rests on too few samples for that percentile."

@@ -5,15 +5,21 @@ from typing import Any
 import msgspec
 
 from tuner.report.caveats import load_caveats, study_caveats
+from tuner.report.explanation import explain
 from tuner.report.leaderboard import summary
 from tuner.study.results import LoadResult, Study, Trial
 from tuner.study.wording import counted
 
 
 def study_document(study: Study) -> dict[str, Any]:
+    explanation = explain(study)
     return {
         **study_entry(study),
         "summary": summary(study),
+        "explanation": explanation.sentences,
+        "break_even": msgspec.to_builtins(explanation.break_even),
+        "worse_segments": msgspec.to_builtins(explanation.worse_segments),
+        "trial": study.verdict and study.verdict.trial,
         "reason": study.reason,
         "warnings": study_caveats(study),
         "notes": study.notes,
@@ -50,8 +56,11 @@ def trial_document(study: Study, trial: Trial) -> dict[str, Any]:
         "feasible": trial.feasible,
         "reason": trial.reason,
         "gain": msgspec.to_builtins(trial.gain),
+        "against": trial.against,
+        "prediction": msgspec.to_builtins(trial.prediction),
+        "fidelity": msgspec.to_builtins(trial.fidelity),
         "constraints": [
-            {key: getattr(check, key) for key in ("metric", "load", "kind", "limit", "value", "met")}
+            {key: getattr(check, key) for key in ("metric", "load", "kind", "limit", "value", "met", "marginal")}
             for check in trial.checks
         ],
         "simulated": study.simulated,

@@ -78,4 +78,6 @@ def _segments(load: LoadResult) -> list[tuple[str, str, Metrics]]:
 
 
 def _other_baseline(study: Study, trial: Trial) -> Trial | None:
-    return None if trial.role == "baseline" else baseline_of(study.trials)
+    if trial.against is not None:
+        return study.trials[trial.against]
+    return baseline_of(study.trials) if trial.role == "search" else None

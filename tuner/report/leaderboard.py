@@ -3,19 +3,21 @@
 from tuner.report.figures import trial_figure
 from tuner.search.ranking import objective_value, ranked
 from tuner.study.results import Progress, Study, Trial
-from tuner.study.wording import config_label, counted, interval_text
+from tuner.study.wording import config_label, counted, interval_text, number_text, trial_label
 
 
 def leaderboard(study: Study) -> list[tuple[Trial, dict[str, str]]]:
-    """Each trial with its row. Only feasible trials have a rank."""
+    """Each trial with its row. Only feasible trials have a rank, and confirmations have none."""
     spec, rows = study.spec, []
-    metric, load = spec.objective.metric, spec.objective_load
+    metric, weights = spec.objective.metric, spec.objective_weights
+    load = max(weights, key=lambda name: weights[name])
     for place, trial in enumerate(ranked(spec, study.trials), start=1):
+        value = objective_value(spec, trial)
         row = {
-            "rank": str(place) if trial.feasible and objective_value(spec, trial) is not None else "",
+            "rank": str(place) if trial.feasible and value is not None and trial.role != "confirmation" else "",
             "trial": str(trial.number),
-            "config": config_label(trial.speculative_config),
-            metric: trial_figure(trial, load, metric),
+            "config": trial_label(trial),
+            metric: trial_figure(trial, load, metric) if len(weights) == 1 else number_text(value),
             "gain": f"{trial.gain.ratio:.2f}x ({interval_text(trial.gain)})" if trial.gain else "",
             "accepted": trial_figure(trial, load, "acceptance_rate"),
             "result": result_text(trial),
@@ -27,6 +29,7 @@ def leaderboard(study: Study) -> list[tuple[Trial, dict[str, str]]]:
 def result_text(trial: Trial) -> str:
     word = {True: "feasible", False: "infeasible", None: "not judged"}[trial.feasible]
     word = word if trial.state == "complete" else trial.state
+    word += ", marginally" if trial.feasible and any(check.marginal for check in trial.checks) else ""
     return f"{word}: {trial.reason}" if trial.reason else word
 
 
@@ -61,7 +64,7 @@ def setup_text(study: Study) -> str:
 
 
 def trial_heading(trial: Trial) -> str:
-    return f"trial {trial.number}, {config_label(trial.speculative_config)}: {result_text(trial)}"
+    return f"trial {trial.number}, {trial_label(trial)}: {result_text(trial)}"
 
 
 def study_row(study: Study) -> dict[str, str]:
@@ -78,9 +81,21 @@ def study_row(study: Study) -> dict[str, str]:
 
 
 def ranking_text(study: Study) -> str:
-    return f"Ranked by {study.spec.objective.metric} at the load {study.spec.objective_load}."
+    weights = study.spec.objective_weights
+    loads = ", ".join(f"{name} {weight:.0%}" for name, weight in weights.items())
+    where = f"at the load {study.spec.objective_load}" if len(weights) == 1 else f"weighted over loads ({loads})"
+    return f"Ranked by {study.spec.objective.metric} {where}."
+
+
+def prediction_text(trial: Trial) -> str | None:
+    if (found := trial.prediction) is None:
+        return None
+    return f"Before it was measured, its gain was predicted as {found.ratio:.2f}x ({found.low:.2f}-{found.high:.2f})."
 
 
 def checks_table(trial: Trial) -> list[dict[str, str]]:
     words = {True: "met", False: "broken", None: "not measured"}
-    return [{"result": words[check.met], "constraint": check.text} for check in trial.checks]
+    return [
+        {"result": "marginal" if check.marginal else words[check.met], "constraint": check.text}
+        for check in trial.checks
+    ]

@@ -1,19 +1,25 @@
-"""A study's trials: measure the baseline, then choose, run and record until the space or the budget is spent."""
+"""A study's trials: measure the baseline, then choose, run and record until the search and its confirmation end."""
 
+import functools
 from typing import TYPE_CHECKING, Any, Protocol
 
+from tuner.engine.versions import release_of
 from tuner.errors import SpectuneError
 from tuner.plan.prepare import Plan
+from tuner.runner.job import Order, Outcome, Phase
 from tuner.runner.time_left import TimeLeft
-from tuner.runner.trial import Phase
-from tuner.search.budget import starts_left, typical_duration_s
+from tuner.search.budget import CONFIRMATION_STARTS, typical_duration_s
+from tuner.search.course import Course, Step
+from tuner.search.optimizer import Optimizer, strategy_of
 from tuner.search.ranking import judge
 from tuner.search.verdict import baseline_problem, decide
+from tuner.store.answers import AnswerFiles
 from tuner.store.reader import Store
 from tuner.store.writer import StudyWriter
-from tuner.study.results import Progress, Trial, baseline_of
-from tuner.study.space import SpeculativeConfig, config_key
-from tuner.study.wording import config_label
+from tuner.study.answers import differing, greedy_match_rate
+from tuner.study.configs import LOOKUP_METHODS
+from tuner.study.results import Fidelity, Progress, Trial, baseline_of
+from tuner.study.wording import trial_label
 
 if TYPE_CHECKING:
     from tuner.runner.remote import RemoteWorker
@@ -31,16 +37,21 @@ class _Stopped(SpectuneError):
 
 class Loop:
     def __init__(self, plan: Plan, setup: dict[str, Any], store: Store, worker: "RemoteWorker", observer: Observer):
-        self._plan, self._spec, self._setup = plan, plan.spec, setup
-        self._store, self._worker, self._observer = store, worker, observer
+        self._spec, self._setup, self._worker, self._observer = plan.spec, setup, worker, observer
         self._writer = StudyWriter(store, plan.spec, setup, plan.notes)
-        self._trials = store.study(plan.spec.name).trials
+        study = store.study(plan.spec.name)
+        self._trials, self._files = study.trials, AnswerFiles(study)
+        for trial in self._trials:
+            for name, load in trial.loads.items():
+                load.timings = store.timings(plan.spec.name, trial.number, name)
+        has_schedule = release_of(setup["engine_version"]).has_schedule
+        self._sampler, self._guide = strategy_of(plan.spec, plan.branches, has_schedule)
 
     def run(self) -> None:
         try:
-            baseline = self._baseline()
+            self._baseline()
             if not baseline_problem(self._spec, self._trials):
-                self._search(baseline)
+                self._search()
         except _Stopped as error:
             self._writer.close("failed", reason=str(error))
         except Exception as error:
@@ -52,31 +63,26 @@ class Loop:
         else:
             self._writer.close("finished", verdict=decide(self._spec, self._trials))
 
-    def _baseline(self) -> Trial:
-        if baseline := baseline_of(self._trials):
-            self._observer.say(f"Going on with {self._spec.name} from trial {len(self._trials)}.")
-            for name, load in baseline.loads.items():
-                load.timings = self._store.timings(self._spec.name, baseline.number, name)
-            return baseline
-        configs = len({config_key(config) for branch in self._plan.branches for config in branch.configs()})
-        baseline = self._trial(None, None, more=min(configs, self._spec.budget.starts - 1))
-        if baseline.state == "failed":
-            raise _Stopped(f"the baseline failed: {baseline.reason}")
-        return baseline
+    def _baseline(self) -> None:
+        if not baseline_of(self._trials):
+            more = min(self._sampler.likely_more([]) + CONFIRMATION_STARTS, self._spec.budget.starts - 1)
+            self._run(Step(Trial(len(self._trials), "baseline", None), more=more), None)
+            return
+        self._observer.say(f"Going on with {self._spec.name} from trial {len(self._trials)}.")
 
-    def _search(self, baseline: Trial) -> None:
-        from tuner.search.optimizer import Optimizer
+    def _search(self) -> None:
+        optimizer = Optimizer(self._spec, self._sampler, self._writer.optuna_storage(), self._trials)
+        course = Course(self._spec, optimizer, self._trials)
+        while step := course.next_step():
+            self._run(step, course)
+            optimizer.tell(self._trials[-1])
 
-        optimizer = Optimizer(self._spec, self._plan.branches, self._writer.optuna_storage(), self._trials)
-        while left := min(starts_left(self._spec.budget, self._trials), len(optimizer.untried(self._trials))):
-            config = optimizer.ask(self._trials, number=len(self._trials))
-            optimizer.tell(self._trial(config, baseline, more=left - 1))
-
-    def _trial(self, config: SpeculativeConfig | None, baseline: Trial | None, more: int) -> Trial:
-        trial = Trial(len(self._trials), "search" if config else "baseline", config)
+    def _run(self, step: Step, course: Course | None) -> None:
+        trial, order = step.trial, self._order(step)
         self._writer.start_trial(trial)
-        clock = TimeLeft(typical_duration_s(self._trials), more, sum(load.duration_s for load in self._spec.loads))
-        planned, label = trial.number + 1 + more, config_label(config)
+        loads_s = sum(load.duration_s for load in self._spec.loads)
+        clock = TimeLeft(typical_duration_s(self._trials), step.more, loads_s)
+        planned, label = trial.number + 1 + step.more, trial_label(trial)
 
         def on_phase(phase: Phase, log: str | None) -> None:
             progress = Progress(trial.number, planned, label, phase.name, phase.done, phase.total, clock.left_s(phase))
@@ -85,17 +91,37 @@ class Loop:
                 self._writer.heartbeat(progress, log)
 
         on_phase(Phase("starting"), "")
-        self._worker.run(trial, baseline, on_phase, lambda ended, log: self._record(ended, log, baseline))
+        self._worker.run(order, on_phase, lambda outcome: self._record(step, outcome, course))
         trial = self._trials[-1]
         if trial.state == "interrupted":
             raise _Stopped(trial.reason)
-        return trial
+        if trial.state == "failed" and trial.speculative_config is None:
+            raise _Stopped(f"the baseline failed: {trial.reason}")
 
-    def _record(self, trial: Trial, log: str, baseline: Trial | None) -> None:
-        if trial.state == "complete":
-            judge(self._spec, trial, baseline or trial)
-        if baseline is None:
+    def _order(self, step: Step) -> Order:
+        order, first = Order(step.trial, step.baseline), baseline_of(self._trials)
+        if self._guide and step.trial.role == "baseline":
+            order.lookups = [each for each in self._sampler.space.configs.values() if each["method"] in LOOKUP_METHODS]
+        if self._guide and step.trial.role == "search":
+            order.hopeless = functools.partial(self._guide.hopeless, self._trials)
+        if first and step.to_score and (theirs := self._files.read(first.number)):
+            found = {number: self._files.read(number) for number in step.to_score}
+            order.to_score = {number: differing(ours, theirs) for number, ours in found.items() if ours}
+        return order
+
+    def _record(self, step: Step, outcome: Outcome, course: Course | None) -> None:
+        trial, rejudged = outcome.trial, []
+        if course:
+            rejudged = course.judge(step, trial, outcome.scores)
+        else:
             self._setup["model_revision"] = trial.server.get("model_revision")
-        self._writer.finish_trial(trial, log, self._setup)
+            if trial.state == "complete":
+                judge(self._spec, trial, trial)
+        if trial.state == "complete":
+            self._files.write(trial.number, outcome.answers)
+        if trial.loads and step.baseline and (theirs := self._files.read(step.baseline.number)):
+            trial.fidelity = Fidelity(greedy_match_rate(outcome.answers, theirs))
+        self._writer.finish_trial(trial, outcome.log, self._setup, rejudged)
         self._trials.append(trial)
-        self._observer.finished(trial)
+        for each in [trial, *(each for each in rejudged if each.state == "disqualified")]:
+            self._observer.finished(each)

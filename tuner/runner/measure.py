@@ -8,6 +8,7 @@ from tuner.replay.protocol import Target
 from tuner.replay.run import replay
 from tuner.replay.segments import lengths_of
 from tuner.replay.summary import summarize
+from tuner.search.fidelity import loops
 from tuner.study.results import LoadResult
 from tuner.workload.request import LoadPlan
 from tuner.workload.spool import Spool
@@ -24,9 +25,20 @@ def measure_load(
     on_progress: Callable[[int], None],
     baseline: LoadResult | None = None,
     leave_out_too_long: bool = False,
+    answers: dict[int, str] | None = None,
 ) -> LoadResult:
+    """`answers`, if given, is filled with the text of each completed request."""
     with Scraper(Api(target.url, target.api_key)) as scraper:
-        replayed = replay(target, plan, bodies, salt=salt, processes=processes, limits=limits, on_progress=on_progress)
+        replayed = replay(
+            target,
+            plan,
+            bodies,
+            salt=salt,
+            processes=processes,
+            limits=limits,
+            on_progress=on_progress,
+            keep_answers=answers is not None,
+        )
     timings = [timing for timing in replayed.timings if not (leave_out_too_long and timing.outcome == "too_long")]
     result = summarize(plan, replayed, timings, lengths_of(baseline.timings) if baseline else {})
     # The server's counters win where both have a figure: they also cover requests without one of their own.
@@ -36,4 +48,7 @@ def measure_load(
     # Only a study knows these.
     result.metrics |= {"memory_peak_gib": None, "proposer_overhead_estimate_ms": None}
     result.metrics["left_out"] = baseline.metrics["left_out"] if baseline else len(replayed.timings) - len(timings)
+    if answers is not None:
+        answers |= replayed.answers
+        result.metrics["looped"] = sum(map(loops, answers.values()))
     return result

@@ -10,12 +10,11 @@ from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
 from tuner.errors import SpectuneError
 from tuner.plan.prepare import Plan
+from tuner.runner.job import Order, Outcome, Phase
 from tuner.runner.placement import gpus_per_trial, reservation
-from tuner.runner.trial import Phase
 from tuner.runner.worker import Worker
 from tuner.store.lease import HEARTBEAT_S
 from tuner.study.document import PlacedError
-from tuner.study.results import Trial
 
 _POLL_S = 0.5
 _CANCEL_S = 8
@@ -37,7 +36,12 @@ class RemoteWorker:
                 say("Waiting for a Ray worker with free resources.")
             facts = ray.get(
                 self._actor.set_up.remote(
-                    spec, plan.schedule.loads, plan.schedule.bodies, str(plan.file.folder), environment
+                    spec,
+                    plan.schedule.loads,
+                    plan.schedule.confirmation,
+                    plan.schedule.bodies,
+                    str(plan.file.folder),
+                    environment,
                 )
             )
         if facts is None:
@@ -47,13 +51,12 @@ class RemoteWorker:
 
     def run(
         self,
-        trial: Trial,
-        baseline: Trial | None,
+        order: Order,
         on_phase: Callable[[Phase, str | None], None],
-        on_end: Callable[[Trial, str], None],
+        on_end: Callable[[Outcome], None],
     ) -> None:
-        """`on_phase` gets the log so far every few seconds. `on_end` gets the trial and its log, also after Ctrl-C."""
-        running = self._actor.run.remote(trial, baseline)
+        """`on_phase` gets the log so far every few seconds. `on_end` is called also after Ctrl-C."""
+        running = self._actor.run.remote(order)
         logged = time.monotonic()
         with _ray_errors():
             try:
@@ -66,9 +69,9 @@ class RemoteWorker:
                 # Wait for the engine to stop, so that nothing outlives the command.
                 with contextlib.suppress(RayError, GetTimeoutError):
                     self._actor.cancel.remote()
-                    on_end(*ray.get(running, timeout=_CANCEL_S))
+                    on_end(ray.get(running, timeout=_CANCEL_S))
                 raise
-            on_end(*ray.get(running))
+            on_end(ray.get(running))
 
 
 @contextlib.contextmanager

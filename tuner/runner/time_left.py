@@ -2,7 +2,7 @@
 
 import time
 
-from tuner.runner.trial import Phase
+from tuner.runner.job import Phase
 
 
 class TimeLeft:

@@ -2,53 +2,34 @@
 
 import threading
 import time
-from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from tuner.engine.arguments import PER_REQUEST_FLAG, flag_value, offers_per_request_acceptance
 from tuner.engine.logs import cause_in
-from tuner.engine.machine import Machine
+from tuner.engine.scorer import Scorer
 from tuner.engine.scraper import wait_until_idle
 from tuner.engine.server import EngineFailure, Server
 from tuner.errors import SpectuneError
 from tuner.replay.protocol import Target
 from tuner.replay.run import most_processes, processes_for, replay
-from tuner.replay.warm_up import warm_up_plans
+from tuner.replay.warm_up import anchor_plan, warm_up_plans
+from tuner.runner import answers
+from tuner.runner.job import Job, Order, Outcome, Phase
 from tuner.runner.measure import measure_load
 from tuner.search.eligibility import disqualification
+from tuner.search.noise import ANCHOR
+from tuner.study.latency import samples_ms, statistics
 from tuner.study.results import LoadResult, Trial
-from tuner.study.schema import StudySpec
 from tuner.study.secrets import hide_secrets
 from tuner.study.wording import counted
 from tuner.workload.request import LoadPlan
 from tuner.workload.slices import repeated_requests
-from tuner.workload.spool import Spool
 
 _START_ATTEMPTS = 3
 _LOAD_ATTEMPTS = 3
 _IDLE_WAIT_S = 30
 _WARM_UP_S = 300
-
-
-@dataclass(frozen=True)
-class Job:
-    """What all trials of a study share."""
-
-    spec: StudySpec
-    loads: dict[str, LoadPlan]
-    bodies: Spool
-    machine: Machine
-    engine_version: str | None
-
-
-@dataclass(frozen=True)
-class Phase:
-    name: str
-    done: int = 0
-    total: int | None = None
-    share: float = 0.0
-    """Of all the trial's measured requests, how many are done."""
 
 
 class _Interrupted(Exception):
@@ -59,17 +40,29 @@ class _Disqualified(Exception):
     pass
 
 
+class _Pruned(Exception):
+    pass
+
+
 class TrialRun:
     """`run` does the work. Other threads may read `phase` and `log`, and stop it by setting `cancelled`."""
 
-    def __init__(self, job: Job, trial: Trial, baseline: Trial | None, cancelled: threading.Event) -> None:
+    def __init__(self, job: Job, order: Order, cancelled: threading.Event) -> None:
         self.phase = Phase("starting")
-        self._job, self._trial, self._baseline, self._cancelled = job, trial, baseline, cancelled
-        self._plans = {name: _as_baseline_sent(plan, baseline, name) for name, plan in job.loads.items()}
+        trial, baseline = order.trial, order.baseline
+        self._job, self._order, self._cancelled = job, order, cancelled
+        self._trial, self._baseline = trial, baseline
+        plans = job.confirmation if trial.role == "confirmation" else job.loads
+        # The objective comes first where a trial may be pruned on it.
+        first = job.spec.objective_weights if job.spec.strategy == "guided" else {}
+        names = sorted(plans, key=lambda name: name not in first)
+        self._plans = {name: _as_baseline_sent(plans[name], baseline, name) for name in names}
+        self._answers: dict[str, dict[int, str]] = {}
+        self._outcome = Outcome(trial)
         self._remembers_answers = (trial.speculative_config or {}).get("method") == "suffix"
         self._server: Server | None = None
 
-    def run(self) -> Trial:
+    def run(self) -> Outcome:
         trial, started = self._trial, time.monotonic()
         try:
             server = self._start()
@@ -78,7 +71,11 @@ class TrialRun:
             self._warm_up(server, target)
             for name in self._plans:
                 self._measure(server, target, name)
+            if self._baseline is None:
+                self._consult(server, target)
             trial.state = "complete"
+        except _Pruned as error:
+            trial.state, trial.reason = "pruned", str(error)
         except _Interrupted as error:
             trial.state, trial.loads, trial.reason = "interrupted", {}, str(error) or None
         except _Disqualified as error:
@@ -91,7 +88,9 @@ class TrialRun:
                 self._server.stop()
         trial.reason = trial.reason and hide_secrets(trial.reason, self._job.spec.engine).rstrip(".")
         trial.duration_s = time.monotonic() - started
-        return trial
+        trial.loads = {name: trial.loads[name] for name in self._job.loads if name in trial.loads}
+        self._outcome.answers, self._outcome.log = answers.sample(self._plans, self._answers), self.log()
+        return self._outcome
 
     def log(self) -> str:
         return self._server.log() if self._server else ""
@@ -154,6 +153,25 @@ class TrialRun:
                 # One unlucky request is no reason to give up a start, but a stalled engine is.
                 if done.timings[0].outcome == "timeout":
                     raise EngineFailure(f"{cause_in(server.log()) or 'the engine stalled'} (warm-up did not finish)")
+        if self._baseline is None:
+            plan = anchor_plan(list(self._job.loads.values()), self._job.bodies, deadline_s)
+            done = replay(
+                target, plan, self._job.bodies, salt="anchor", processes=1, limits={}, on_progress=on_progress
+            )
+            gaps, weights = samples_ms(done.timings, "chunk_gap")
+            self._trial.server[ANCHOR] = statistics(gaps, weights)["p50"] if len(gaps) else None
+
+    def _consult(self, server: Server, target: Target) -> None:
+        """What only a server without speculation can tell. It comes last, so that it disturbs no load."""
+        job, trial = self._job, self._trial
+
+        def carry_on() -> None:
+            self._enter(Phase("reading answers", share=1.0))
+
+        scorer = Scorer(server.api, target.models, carry_on)
+        if trial.role == "baseline" and self._order.lookups:
+            trial.offline = answers.replay_offline(job, scorer, self._answers, self._order.lookups)
+        self._outcome.scores = answers.score(job, scorer, self._order.to_score)
 
     def _measure(self, server: Server, target: Target, name: str) -> None:
         spec, trial, plan = self._job.spec, self._trial, self._plans[name]
@@ -168,6 +186,7 @@ class TrialRun:
         processes = baseline.metrics["client_processes"] if baseline else processes_for(plan)
         for attempt in range(_LOAD_ATTEMPTS):
             on_progress(0)
+            self._answers[name] = {}
             load = measure_load(
                 target,
                 plan,
@@ -178,6 +197,7 @@ class TrialRun:
                 on_progress=on_progress,
                 baseline=baseline,
                 leave_out_too_long=baseline is None,
+                answers=self._answers[name],
             )
             if load.metrics["failed"]:
                 server.check_serving(f"during the load {name}")
@@ -200,6 +220,8 @@ class TrialRun:
         if not load.metrics["completed"]:
             raise EngineFailure(f"no request completed at the load {name}: {load.timings[0].error}")
         last = len(self._trial.loads) == len(self._plans)
+        if not last and self._order.hopeless and (reason := self._order.hopeless(self._trial)):
+            raise _Pruned(reason)
         if last and self._remembers_answers and (repeats := repeated_requests(self._plans)):
             self._trial.warnings.append(
                 f"suffix remembers answers and got {counted(repeats, 'request')} a second time, so its figures "

@@ -11,8 +11,8 @@ import psutil
 from tuner.engine.arguments import engine_environment
 from tuner.engine.gpus import Gpus
 from tuner.engine.machine import Machine
-from tuner.runner.trial import Job, Phase, TrialRun
-from tuner.study.results import Trial
+from tuner.runner.job import Job, Order, Outcome, Phase
+from tuner.runner.trial import TrialRun
 from tuner.study.schema import StudySpec
 from tuner.workload.request import LoadPlan
 from tuner.workload.spool import Spool
@@ -27,6 +27,7 @@ class Worker:
         self,
         spec: StudySpec,
         loads: dict[str, LoadPlan],
+        confirmation: dict[str, LoadPlan],
         bodies: bytes,
         folder: str,
         environment: dict[str, str] | None,
@@ -45,14 +46,14 @@ class Worker:
             return None
         spool = Spool()
         spool.append(bodies)
-        self._job = Job(spec, loads, spool, machine, machine.engine_version(spec.engine))
+        self._job = Job(spec, loads, confirmation, spool, machine, machine.engine_version(spec.engine))
         return {"engine_version": self._job.engine_version, "hardware": machine.hardware()}
 
-    def run(self, trial: Trial, baseline: Trial | None) -> tuple[Trial, str]:
-        trial.warnings += _restore_priority()
-        self._run = run = TrialRun(self._job, trial, baseline, self._cancelled)
+    def run(self, order: Order) -> Outcome:
+        order.trial.warnings += _restore_priority()
+        self._run = run = TrialRun(self._job, order, self._cancelled)
         try:
-            return run.run(), run.log()
+            return run.run()
         finally:
             self._run = None
 

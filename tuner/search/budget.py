@@ -5,6 +5,9 @@ import statistics
 from tuner.study.results import Trial
 from tuner.study.schema import Budget
 
+# The baseline and the winner, each in a fresh start.
+CONFIRMATION_STARTS = 2
+
 
 def typical_duration_s(trials: list[Trial]) -> float | None:
     durations = [trial.duration_s for trial in trials if trial.state == "complete"]
@@ -22,3 +25,20 @@ def starts_left(budget: Budget, trials: list[Trial]) -> int:
     if budget.minutes and (typical_s := typical_duration_s(trials)):
         left = min(left, int((budget.minutes * 60 - sum(trial.duration_s for trial in charged)) / typical_s))
     return max(0, left)
+
+
+def search_starts_left(budget: Budget, trials: list[Trial]) -> int:
+    """What is left beside the confirmation. A budget too small for both still measures one candidate."""
+    left = starts_left(budget, trials)
+    searched = any(trial.role == "search" and trial.state != "interrupted" for trial in trials)
+    return max(left - CONFIRMATION_STARTS, 0 if searched else min(left, 1))
+
+
+def confirmation_starts_left(budget: Budget, trials: list[Trial]) -> int:
+    """The room that the search kept is not lost because its last trial took longer than expected."""
+    by_starts = starts_left(Budget(starts=budget.starts), trials)
+    made = [trial for trial in trials if trial.role == "confirmation" and trial.state != "interrupted"]
+    in_time = not budget.minutes or sum(trial.duration_s for trial in trials) < budget.minutes * 60
+    # A baseline that was started for a confirmation gets its partner.
+    owed = made[-1].speculative_config is None if made else CONFIRMATION_STARTS * in_time
+    return max(starts_left(budget, trials), min(by_starts, owed))

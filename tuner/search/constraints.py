@@ -7,11 +7,13 @@ from tuner.study.wording import counted, number_text
 
 
 def check_constraints(spec: StudySpec, trial: Trial, baseline: Trial) -> list[Check]:
+    """At the loads that the trial measured."""
     return [
         _check(constraint.metric, name, kind, limit, trial.loads[name].metrics, baseline.loads[name].metrics)
         for constraint in spec.constraints
         if trial.speculative_config or constraint.metric not in SPECULATION_METRICS
-        for name in ([constraint.load] if constraint.load else [load.name for load in spec.loads])
+        for name in (load.name for load in spec.loads)
+        if name in trial.loads and constraint.load in (None, name)
         for kind, limit in constraint.limits.items()
     ]
 

@@ -1,5 +1,6 @@
 """Why a load's measurement must not be ranked, however fast it looks."""
 
+from tuner.search.fidelity import departure
 from tuner.study.results import LoadResult
 from tuner.study.wording import counted
 
@@ -11,6 +12,8 @@ def disqualification(name: str, load: LoadResult, baseline: LoadResult | None) -
     metrics = load.metrics
     if baseline and (shed := _sheds_requests(name, load, baseline)):
         return shed
+    if baseline and (departs := departure(name, load, baseline)):
+        return departs
     if metrics["throttled"]:
         return (
             f"the client throttled the load {name} (send lag p99 {metrics['send_lag_p99_ms']:.1f} ms against a median "

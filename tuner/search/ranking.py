@@ -1,18 +1,23 @@
 """Judge a finished trial, and put trials in order."""
 
 from tuner.search.constraints import check_constraints, feasibility
-from tuner.search.gain import gain_of
+from tuner.search.gain import gain_of, weighted
 from tuner.study.metrics import lower_is_better
 from tuner.study.results import Trial
 from tuner.study.schema import StudySpec
 
 
 def judge(spec: StudySpec, trial: Trial, baseline: Trial) -> None:
-    """Fill in a complete trial's constraint checks, feasibility and gain. Both trials need their timings."""
+    """Fill in a measured trial's constraint checks, feasibility and gain. Both trials need their timings."""
     trial.checks = check_constraints(spec, trial, baseline)
-    trial.feasible, trial.reason = feasibility(trial.checks)
+    feasible, reason = feasibility(trial.checks)
+    # A pruned trial has skipped loads, so it cannot be known to meet their constraints.
+    trial.feasible = False if trial.state == "pruned" and feasible is False else None
+    if trial.state == "complete":
+        trial.feasible, trial.reason = feasible, reason
     if trial is baseline:
         return
+    trial.against = baseline.number
     trial.gain = gain_of(spec, trial, baseline)
     for name, load in trial.loads.items():
         ours, theirs = load.metrics, baseline.loads[name].metrics
@@ -23,18 +28,22 @@ def judge(spec: StudySpec, trial: Trial, baseline: Trial) -> None:
 
 
 def objective_value(spec: StudySpec, trial: Trial) -> float | None:
-    if trial.state != "complete":
+    if trial.state not in ("complete", "pruned"):
         return None
-    value: float | None = trial.loads[spec.objective_load].metrics[spec.objective.metric]
-    return value
+    return weighted(spec, {name: load.metrics[spec.objective.metric] for name, load in trial.loads.items()})
 
 
 def ranked(spec: StudySpec, trials: list[Trial]) -> list[Trial]:
-    """Feasible trials from best to worst, then the other measured ones likewise, then the rest."""
+    """Feasible trials from best to worst, then the other measured ones likewise, then the rest.
+
+    Confirmations come last, in their own order: they were measured on other requests.
+    """
     sign = 1 if lower_is_better(spec.objective.metric) else -1
 
-    def order(trial: Trial) -> tuple[bool, bool, float, int]:
+    def order(trial: Trial) -> tuple[bool, bool, bool, float, int]:
+        if trial.role == "confirmation":
+            return True, True, True, 0, trial.number
         value = objective_value(spec, trial)
-        return value is None, not trial.feasible, sign * (value or 0), trial.number
+        return False, value is None, not trial.feasible, sign * (value or 0), trial.number
 
     return sorted(trials, key=order)

@@ -1,8 +1,18 @@
 """What a study concludes from its trials."""
 
-from tuner.search.gain import MIN_PAIRS
+from tuner.search.budget import CONFIRMATION_STARTS
+from tuner.search.confirmation import (
+    MAX_ROUNDS,
+    contenders,
+    enough,
+    more_starts_could_settle,
+    rounds_of,
+    standing,
+    unmet_baseline,
+)
 from tuner.search.ranking import objective_value, ranked
-from tuner.study.results import Gain, Trial, Verdict, baseline_of
+from tuner.search.resampling import MIN_PAIRS
+from tuner.study.results import Trial, Verdict, baseline_of
 from tuner.study.schema import StudySpec
 from tuner.study.wording import config_label, counted, gain_text
 
@@ -23,25 +33,28 @@ def decide(spec: StudySpec, trials: list[Trial]) -> Verdict:
     baseline, problem = baseline_of(trials), baseline_problem(spec, trials)
     if baseline is None or problem:
         return Verdict("inconclusive", None, f"No answer: {problem}.")
-    candidates = [trial for trial in ranked(spec, trials) if trial.role != "baseline"]
+    candidates = [trial for trial in ranked(spec, trials) if trial.role == "search"]
     measured = [trial for trial in candidates if objective_value(spec, trial) is not None]
-    feasible = [trial for trial in measured if trial.feasible]
-    if feasible and not baseline.feasible:
-        best = feasible[0]
-        result = f" and is {gain_text(best.gain)} the baseline on {_objective(spec)}" if best.gain else ""
-        summary = f"Enable {_label(best)}: it meets every constraint{result}. Without speculation {baseline.reason}."
-        return Verdict("enable", best.number, summary)
-    if verdict := _by_gain(spec, feasible):
-        return verdict
-    if unjudged := [trial for trial in measured if trial.feasible is None and _may_win(spec, trial, baseline)]:
+    if order := contenders(spec, trials):
+        return _by_confirmation(spec, trials, order)
+    if unscaled := [
+        trial for trial in measured if trial.feasible and trial.gain is None and objective_value(spec, trial)
+    ]:
+        summary = f"No answer: the baseline's {_objective(spec)} is 0, so there is no ratio. Choose another objective."
+        return Verdict("inconclusive", unscaled[0].number, summary)
+    unmet = unmet_baseline(trials)
+    if unjudged := [trial for trial in measured if _unjudged(trial) and (unmet or enough(spec, trial.gain))]:
         summary = f"No answer: for {_label(unjudged[0])}, {unjudged[0].reason}. Remove that constraint to judge it."
         return Verdict("inconclusive", unjudged[0].number, summary)
     # A config that sheds requests was measured; one that never started, or that the client throttled, was not.
     rejected = [trial for trial in candidates if trial.state == "disqualified" and not _throttled(trial)]
     if not measured and not rejected:
         return _nothing_measured(candidates)
-    if not baseline.feasible:
-        nearest = min([baseline, *measured], key=lambda trial: max((c.violation for c in trial.checks), default=0))
+    # A config that went through a confirmation is what that showed it to be.
+    measured = [(rounds_of(trials, trial) or [trial])[-1] for trial in measured]
+    if unmet:
+        misses = [trial for trial in [unmet, *measured] if trial.checks and trial.feasible is False]
+        nearest = min(misses or [unmet], key=lambda trial: max((c.violation for c in trial.checks), default=0))
         summary = f"Nothing meets the constraints. The nearest miss is {_label(nearest)}: {nearest.reason}."
         return Verdict("infeasible", nearest.number, summary)
     verdict = _leave_off(spec, measured, rejected)
@@ -50,37 +63,53 @@ def decide(spec: StudySpec, trials: list[Trial]) -> Verdict:
 
 
 def unmeasured_text(trials: list[Trial]) -> str | None:
-    tried = [trial for trial in trials if trial.role != "baseline" and trial.state not in ("running", "interrupted")]
+    tried = [trial for trial in trials if trial.role == "search" and trial.state not in ("running", "interrupted")]
     lost = [trial for trial in tried if trial.state == "failed" or _throttled(trial)]
     methods = ", ".join(dict.fromkeys((trial.speculative_config or {})["method"] for trial in lost))
     return f"{len(lost)} of {counted(len(tried), 'candidate')} could not be measured ({methods})." if lost else None
 
 
-def _by_gain(spec: StudySpec, feasible: list[Trial]) -> Verdict | None:
-    gaining = [(trial, trial.gain) for trial in feasible if trial.gain and _enough(spec, trial.gain)]
-    for trial, gain in gaining:
-        if gain.low is not None and gain.low > 1:
-            meets = " and meets every constraint" if spec.constraints else ""
-            summary = f"Enable {_label(trial)}: it is {gain_text(gain)} the baseline on {_objective(spec)}{meets}."
-            return Verdict("enable", trial.number, summary)
-    if gaining:
-        trial, gain = gaining[0]
-        doubt = "which noise could explain" if gain.low is not None else f"from fewer than {MIN_PAIRS} requests"
-        summary = (
-            f"No answer yet: {_label(trial)} is {gain_text(gain)} the baseline on {_objective(spec)}, {doubt}. "
-            "Run a new study with more requests at that load."
+def _by_confirmation(spec: StudySpec, trials: list[Trial], order: list[Trial]) -> Verdict:
+    if held := [trial for trial in order if standing(spec, trials, trial) == "holds"]:
+        return _enable(spec, rounds_of(trials, held[0])[-1], unmet_baseline(trials))
+    if not (rounds := rounds_of(trials, order[0])):
+        found = (
+            f" is {gain_text(order[0].gain)} the baseline on {_objective(spec)}," if order[0].gain else " is feasible,"
         )
-        return Verdict("inconclusive", trial.number, summary)
-    if unscaled := [trial for trial in feasible if trial.gain is None and objective_value(spec, trial)]:
-        summary = f"No answer: the baseline's {_objective(spec)} is 0, so there is no ratio. Choose another objective."
-        return Verdict("inconclusive", unscaled[0].number, summary)
-    return None
+        summary = (
+            f"No answer yet: {_label(order[0])}{found} but the budget ended before that was confirmed. "
+            f"Raise it by {CONFIRMATION_STARTS} starts and run again."
+        )
+        return Verdict("inconclusive", order[0].number, summary)
+    trial = rounds[-1]
+    assert trial.gain is not None
+    doubt = "which noise could explain" if trial.gain.low is not None else f"from fewer than {MIN_PAIRS} requests"
+    if more_starts_could_settle(spec, trials, trial):
+        fix = f"Raise the budget by {CONFIRMATION_STARTS} starts and run again"
+    elif len(rounds) < MAX_ROUNDS:
+        fix = "Run a new study with more requests at that load"
+    else:
+        fix = "Run a new study on a quieter machine, or with more requests at that load"
+    summary = f"No answer yet: {_label(trial)} is {gain_text(trial.gain)} the baseline on {_objective(spec)}, {doubt}."
+    return Verdict("inconclusive", trial.number, f"{summary} {fix}.")
+
+
+def _enable(spec: StudySpec, trial: Trial, unmet: Trial | None) -> Verdict:
+    claims = [f"is {gain_text(trial.gain)} the baseline on {_objective(spec)}"] if trial.gain else []
+    claims += ["meets every constraint"] if spec.constraints else []
+    sentences = [f"Enable {_label(trial)}: in fresh starts it {' and '.join(claims)}."]
+    sentences += [f"Without speculation {unmet.reason}."] if unmet else []
+    sentences += [f"Marginal: {check.text} by less than its noise." for check in trial.checks if check.marginal]
+    return Verdict("enable", trial.number, " ".join(sentences))
 
 
 def _leave_off(spec: StudySpec, measured: list[Trial], rejected: list[Trial]) -> Verdict:
-    faster = [trial for trial in measured if not trial.feasible and trial.gain and _enough(spec, trial.gain)]
-    trial = (faster or measured or rejected)[0]
-    if trial.feasible and trial.gain:
+    faster = [trial for trial in measured if not trial.feasible and enough(spec, trial.gain)]
+    fallen = [trial for trial in measured if trial.role == "confirmation"]
+    trial = (fallen or faster or measured or rejected)[0]
+    if fallen and trial.reason:
+        why = f"{_label(trial)} led the search, but in its confirmation {trial.reason}"
+    elif trial.feasible and trial.gain:
         why = (
             f"the best feasible config, {_label(trial)}, is {gain_text(trial.gain)} the baseline on "
             f"{_objective(spec)}, short of the {spec.objective.min_gain * 100:g}% gain required"
@@ -105,12 +134,8 @@ def _nothing_measured(candidates: list[Trial]) -> Verdict:
     return Verdict("inconclusive", None, summary)
 
 
-def _may_win(spec: StudySpec, trial: Trial, baseline: Trial) -> bool:
-    return not baseline.feasible or (trial.gain is not None and _enough(spec, trial.gain))
-
-
-def _enough(spec: StudySpec, gain: Gain) -> bool:
-    return gain.ratio >= 1 + spec.objective.min_gain
+def _unjudged(trial: Trial) -> bool:
+    return trial.state == "complete" and trial.feasible is None
 
 
 def _throttled(trial: Trial) -> bool:

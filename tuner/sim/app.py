@@ -10,7 +10,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from tuner.sim import VERSION
-from tuner.sim.calls import ApiError
+from tuner.sim.calls import ApiError, tokenize
 from tuner.sim.completions import Completions
 from tuner.sim.core import Core
 from tuner.sim.deployment import Deployment
@@ -64,6 +64,7 @@ class Server:
                 web.get("/version", self._version),
                 web.get("/metrics", self._scrape),
                 web.get("/v1/models", self._models),
+                web.post("/tokenize", self._tokenize),
                 web.post("/v1/chat/completions", completions.handle),
                 web.post("/v1/completions", completions.handle),
             ]
@@ -89,6 +90,14 @@ class Server:
         if "no_version" in self._faults:
             raise web.HTTPNotFound
         return web.json_response({"version": VERSION})
+
+    async def _tokenize(self, request: web.Request) -> web.Response:
+        if "no_tokenize" in self._faults:
+            raise web.HTTPNotFound
+        tokens = tokenize(await request.json())
+        return web.json_response(
+            {"count": len(tokens), "max_model_len": self._deployment.max_model_len, "tokens": tokens}
+        )
 
     async def _scrape(self, _: web.Request) -> web.Response:
         if "no_metrics" in self._faults:

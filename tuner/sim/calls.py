@@ -46,6 +46,7 @@ class Body(msgspec.Struct, frozen=True):
     stream: bool | None = False
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = False
+    prompt_logprobs: int | None = None
 
 
 @dataclass(frozen=True)
@@ -58,10 +59,7 @@ class Call:
 
 
 def read_call(document: object, deployment: Deployment, *, chat: bool) -> Call:
-    try:
-        body = msgspec.convert(document, Body, strict=False)
-    except msgspec.ValidationError as error:
-        raise ApiError(400, str(error)) from None
+    body = _body(document)
     if body.stream_options and not body.stream:
         raise ApiError(400, "Stream options can only be defined when `stream=True`.", "stream_options")
     if body.temperature == 0 and (body.n or 1) > 1:
@@ -73,12 +71,24 @@ def read_call(document: object, deployment: Deployment, *, chat: bool) -> Call:
     return Call(chat, body, model, prompts, sequences)
 
 
+def tokenize(document: object) -> list[int]:
+    body = _body(document)
+    return (_chat_prompt(body) if body.messages else _completion_prompts(body)[0]).token_ids
+
+
 def check_sampling(body: Body, deployment: Deployment) -> None:
     """vLLM checks this in the engine, by which time a stream has already answered 200."""
     uses_min_p = body.min_p and body.temperature != 0  # A greedy request's is dropped before the check.
     if deployment.speculation and (uses_min_p or body.logit_bias):
         message = "The min_p and logit_bias sampling parameters are not yet supported with speculative decoding."
         raise ApiError(400, message)
+
+
+def _body(document: object) -> Body:
+    try:
+        return msgspec.convert(document, Body, strict=False)
+    except msgspec.ValidationError as error:
+        raise ApiError(400, str(error)) from None
 
 
 def _model(body: Body, deployment: Deployment) -> str:

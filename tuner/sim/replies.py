@@ -9,7 +9,7 @@ from tuner.sim import VERSION
 from tuner.sim.calls import Call, StreamOptions
 from tuner.sim.deployment import Deployment
 from tuner.sim.settings import FaultKind
-from tuner.sim.text import answer, token_id
+from tuner.sim.text import answer, garbage, logprob, token_id
 
 Json = dict[str, Any]
 
@@ -22,6 +22,10 @@ class Reply:
         self._call = call
         self._deployment = deployment
         self._words = [answer(sequence.prompt, sequence.length) for sequence in call.sequences]
+        if "garbage" in faults:
+            self._words = [garbage(words) for words in self._words]
+        if "loop" in faults:
+            self._words = [words[:1] * len(words) for words in self._words]
         self._sent = [0] * len(call.sequences)
         options = call.body.stream_options or StreamOptions()
         self._final_usage = "no_usage" not in faults and (options.include_usage or not call.body.stream)
@@ -59,6 +63,10 @@ class Reply:
             document["prompt_token_ids"] = self._prompt_ids(0)
             for choice in choices:
                 choice["message"] = {"role": "assistant", "content": choice.pop("text")}
+        elif self._call.body.prompt_logprobs is not None:
+            for choice, sequence in zip(choices, self._call.sequences, strict=True):
+                scored = [{str(token): {"logprob": logprob(token)}} for token in sequence.prompt.token_ids[1:]]
+                choice["prompt_logprobs"] = [None, *scored]
         return document
 
     def _choice(self, index: int, generated: int) -> Json:

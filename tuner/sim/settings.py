@@ -25,6 +25,9 @@ FaultKind = Literal[
     "no_continuous_usage",
     "no_metrics",
     "no_version",
+    "no_tokenize",
+    "garbage",
+    "loop",
     "ignore_sigterm",
     "detached_child",
 ]

@@ -34,8 +34,20 @@ def token_id(token: str) -> int:
     return zlib.crc32(token.encode(errors="replace")) % _VOCABULARY_SIZE
 
 
+_SOUND = frozenset(map(token_id, _WORDS))
+
+
 def natural_length(prompt: Prompt) -> int:
     return _NATURAL_LENGTHS[prompt.digest % len(_NATURAL_LENGTHS)]
+
+
+def logprob(token: int) -> float:
+    """About what vLLM gives the tokens of a sound story, and random ones."""
+    return -2.0 if token in _SOUND else -13.0
+
+
+def garbage(words: list[str]) -> list[str]:
+    return [word.upper() for word in words]
 
 
 def answer(prompt: Prompt, length: int) -> list[str]:

@@ -1,6 +1,7 @@
 """Write one study, as the only process that does."""
 
 import time
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
@@ -70,9 +71,11 @@ class StudyWriter:
             if log is not None:
                 connection.execute(sa.update(tables.trials).where(self._is_trial(progress.trial)).values(log=log))
 
-    def finish_trial(self, trial: Trial, log: str, setup: dict[str, Any]) -> None:
-        """One transaction, so that there is never half a trial."""
+    def finish_trial(self, trial: Trial, log: str, setup: dict[str, Any], rejudged: Sequence[Trial] = ()) -> None:
+        """One transaction, so that there is never half a trial. `rejudged` are earlier trials that it bears on."""
         with self._store.engine.begin() as connection:
+            for each in rejudged:
+                connection.execute(sa.update(tables.trials).where(self._is_trial(each.number)).values(_columns(each)))
             update = sa.update(tables.trials).where(self._is_trial(trial.number)).values(_columns(trial) | {"log": log})
             trial_id = connection.execute(update.returning(tables.trials.c.id)).scalar_one()
             for name, load in trial.loads.items():

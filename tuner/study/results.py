@@ -47,6 +47,28 @@ class Check(Struct, frozen=True):
     violation: float
     """How far past the limit, as a share of it: at most 0 when met."""
     text: str
+    marginal: bool = False
+    """Met in a confirmation, but by less than its noise."""
+
+
+class Prediction(Struct, frozen=True):
+    """What the guided search expected before the trial ran. It is never a measurement."""
+
+    ratio: float
+    low: float
+    high: float
+    chance_feasible: float
+    loads: dict[str, dict[str, float]]
+
+
+class Fidelity(Struct, frozen=True):
+    """A config's answers against the baseline's. None where that was not measured."""
+
+    greedy_match_rate: float | None = None
+    scored: int | None = None
+    """How many differing answers the baseline's server scored."""
+    logprob: float | None = None
+    baseline_logprob: float | None = None
 
 
 class Trial(Struct):
@@ -62,6 +84,12 @@ class Trial(Struct):
     server: dict[str, Any] = {}
     warnings: list[str] = []
     duration_s: float = 0.0
+    against: int | None = None
+    """The start without speculation that it is compared with."""
+    prediction: Prediction | None = None
+    fidelity: Fidelity | None = None
+    offline: dict[str, dict[str, float]] = {}
+    """Of a baseline: by load and config, the tokens per step that a lookup proposer gets on its answers."""
 
 
 class Verdict(Struct, frozen=True):

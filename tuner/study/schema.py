@@ -57,6 +57,7 @@ class Load(Section):
 class Objective(Section):
     metric: str = "e2e_p50_ms"
     load: Text | None = None
+    weights: dict[str, Positive] = {}
     min_gain: Annotated[Number, Field(ge=0)] = 0.02
 
     @field_validator("metric")
@@ -67,6 +68,12 @@ class Objective(Section):
         if metric not in OBJECTIVE_METRICS:
             raise ValueError(f"unknown metric `{metric}`; {suggest(metric, OBJECTIVE_METRICS)}")
         return metric
+
+    @model_validator(mode="after")
+    def _load_or_weights(self) -> Self:
+        if self.load and self.weights:
+            raise ValueError("`weights` names the objective's loads, so remove `load`")
+        return self
 
 
 class Constraint(Section):
@@ -128,8 +135,22 @@ class StudySpec(Section):
         return name
 
     @property
+    def objective_weights(self) -> dict[str, float]:
+        """The objective's loads, with weights that add up to 1."""
+        weights = self.objective.weights or {self.objective.load or self.loads[(len(self.loads) - 1) // 2].name: 1}
+        return {name: weight / sum(weights.values()) for name, weight in weights.items()}
+
+    @property
     def objective_load(self) -> str:
-        return self.objective.load or self.loads[(len(self.loads) - 1) // 2].name
+        """For display: a weighted objective has several."""
+        return "+".join(self.objective_weights)
+
+    @property
+    def confirmed_loads(self) -> list[str]:
+        """The loads that the objective or a constraint depends on. KV capacity is the same at every load."""
+        named = {each.load for each in self.constraints if each.load or each.metric != "kv_cache_tokens"}
+        named |= set(self.objective_weights)
+        return [load.name for load in self.loads if None in named or load.name in named]
 
     def latency_limits(self, load: str) -> dict[str, float]:
         """The absolute latency limits at a load, which a request must meet to count as goodput."""

@@ -2,6 +2,9 @@
 
 import bisect
 import itertools
+from collections.abc import Collection
+
+from msgspec.structs import replace
 
 from tuner.study.document import PlacedError
 from tuner.study.schema import Load
@@ -13,7 +16,10 @@ _MAX_CLOSED_REQUESTS = 20_000
 _MIN_CLOSED_REQUESTS = 10
 
 
-def plan_loads(loads: list[Load], requests: list[Request], seed: int) -> dict[str, LoadPlan]:
+def plan_loads(
+    loads: list[Load], requests: list[Request], seed: int, confirmed: Collection[str] = ()
+) -> dict[str, LoadPlan]:
+    """Closed loops without a bound leave enough of the trace to run the `confirmed` loads again."""
     sends = _recorded_loads(loads, requests)
     used = {send.request.line for each in sends.values() for send in each}
     unused = [request for request in requests if request.line not in used]
@@ -26,9 +32,10 @@ def plan_loads(loads: list[Load], requests: list[Request], seed: int) -> dict[st
     }
     unbounded = [load for load in loads if load.concurrency and not load.requests]
     spare = len(unused) - sum(len(times) for times in due_times.values())
+    spare -= sum(len(each) for name, each in (sends | due_times).items() if name in confirmed)
     for load in unbounded:
         least = max(_MIN_CLOSED_REQUESTS, 2 * (load.concurrency or 1))
-        share = spare // len(unbounded)
+        share = spare // sum(1 + (each.name in confirmed) for each in unbounded)
         count = min(len(requests), max(least, min(share, _MAX_CLOSED_REQUESTS)))
         due_times[load.name] = [0.0] * count
 
@@ -46,6 +53,24 @@ def plan_loads(loads: list[Load], requests: list[Request], seed: int) -> dict[st
         )
         for load in loads
     }
+
+
+def plan_confirmation(plans: dict[str, LoadPlan], names: list[str], requests: list[Request]) -> dict[str, LoadPlan]:
+    """The named loads on the same schedule, with the unused requests that follow each one's own in the trace."""
+    order = {request.line: position for position, request in enumerate(requests)}
+    searched = {send.request.line for plan in plans.values() for send in plan.sends}
+    again: set[int] = set()
+    confirmation = {}
+    for name in names:
+        sends = plans[name].sends
+        after = order[sends[-1].request.line] + 1
+        # Where the trace runs out, requests of the search come before those that this server has seen.
+        pool = sorted(requests[after:] + requests[:after], key=lambda each: (each.line in again, each.line in searched))
+        taken = sorted(pool[: len(sends)], key=lambda request: order[request.line])
+        again.update(request.line for request in taken)
+        fresh = [replace(send, request=request) for send, request in zip(sends, taken, strict=True)]
+        confirmation[name] = replace(plans[name], sends=fresh)
+    return confirmation
 
 
 def repeated_requests(plans: dict[str, LoadPlan]) -> int:

@@ -1,0 +1,85 @@
+"""The strategies on seeded simulated worlds of 3 drafters and 8 depths: `search_quality [WORLDS] [FIRST_SEED]`.
+
+Nothing here is timed by the clock, so the figures are the same on any machine.
+"""
+
+import sys
+from collections import Counter
+from multiprocessing import Pool
+
+import numpy as np
+
+from benchmarks.harness import verdict
+from benchmarks.world import World
+from benchmarks.world_study import Question
+
+# The search's constants were chosen on seeds below this.
+FIRST_SEED, WORLDS = 10_000, 200
+RUNS = [("guided", 24), ("guided", 9), ("tpe", 9), ("random", 9), ("grid", 9), ("grid", 27)]
+DRIFT, HIGH_DRIFT = 0.005, 0.03
+
+
+def outcome(question, best, strategy, starts):
+    trials, found = question.run(strategy, starts)
+    config = trials[found.trial].speculative_config if found.name == "enable" else None
+    return {
+        "loss": max(0.0, 1 - question.gain(config) / best),
+        "starts": len(trials),
+        "held": found.name == "enable" and sum(trial.role == "confirmation" for trial in trials) == 2,
+        "seconds": sum(trial.duration_s for trial in trials),
+        "breaks": config is not None and not question.feasible(config),
+        "verdict": found.name,
+    }
+
+
+def compare(seed):
+    question = Question(World(seed, DRIFT))
+    best = question.best()
+    return [outcome(question, best, *run) for run in RUNS]
+
+
+def false_win(seed):
+    """The hardest cases: the best config exactly equals the baseline, or in every other world all configs do."""
+    world = World(seed, HIGH_DRIFT)
+    world.inert, world.has_schedule = bool(seed % 2), False
+    question = Question(world, constrained=False)
+    while not world.inert and (best := max(map(question.gain, world.configs))) > 1:
+        world.slowdown *= max(best**0.5, 1.002)
+    return question.run("guided", 24)[1].name == "enable"
+
+
+def describe(name, outcomes):
+    loss, starts = (np.array([each[key] for each in outcomes]) for key in ("loss", "starts"))
+    verdicts = Counter(each["verdict"] for each in outcomes)
+    print(
+        f"{name}: loss {loss.mean():.2%} on average, {np.percentile(loss, 95):.1%} at p95; {starts.mean():.1f} starts; "
+        f"breaks a constraint in {np.mean([each['breaks'] for each in outcomes]):.1%}; {dict(verdicts)}"
+    )
+
+
+def main():
+    worlds, first = [*map(int, sys.argv[1:]), *(WORLDS, FIRST_SEED)[len(sys.argv) - 1 :]]
+    seeds = range(first, first + worlds)
+    with Pool() as pool:
+        by_run = list(zip(*pool.map(compare, seeds, 1), strict=True))
+        false_wins = np.mean(pool.map(false_win, seeds, 1))
+    print(f"{worlds} simulated worlds")
+    for (strategy, budget), outcomes in zip(RUNS, by_run, strict=True):
+        describe(f"{strategy}, budget {budget}", outcomes)
+    guided, grid = by_run[0], by_run[-1]
+    loss, held = [each["loss"] for each in guided], [each["starts"] for each in guided if each["held"]]
+    time = sum(each["seconds"] for each in guided) / sum(each["seconds"] for each in grid)
+    breaks = np.mean([each["breaks"] for each in guided])
+    print(f"mean loss at most 1%: {verdict(np.mean(loss) <= 0.01)}")
+    print(f"p95 loss at most 4%: {verdict(np.percentile(loss, 95) <= 0.04)}")
+    print(
+        f"starts when the first confirmation holds: {dict(sorted(Counter(held).items()))}, "
+        f"mean {np.mean(held):.1f} (at most 9: {verdict(max(held) <= 9)})"
+    )
+    print(f"engine time: {time:.2f} of the whole grid's (at most a third: {verdict(time <= 1 / 3)})")
+    print(f"recommendations that break a constraint: {breaks:.1%} (at most 2%: {verdict(breaks <= 0.02)})")
+    print(f"`enable` with no true gain and 3% drift: {false_wins:.1%} (at most 5%: {verdict(false_wins <= 0.05)})")
+
+
+if __name__ == "__main__":
+    main()

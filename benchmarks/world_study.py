@@ -1,0 +1,107 @@
+"""A study in a simulated world, through the product's own search, confirmation and verdict."""
+
+import math
+import random
+
+import optuna
+
+from benchmarks.world import LOADS
+from tuner.search.constraints import check_constraints
+from tuner.search.course import Course
+from tuner.search.gain import oriented_ratio, weighted
+from tuner.search.optimizer import Optimizer, strategy_of
+from tuner.search.ranking import judge
+from tuner.search.samplers import ConfigSampler, Proposal
+from tuner.search.verdict import decide
+from tuner.study.results import LoadResult, Trial
+from tuner.study.schema import StudySpec
+from tuner.study.space import config_key, parse_space
+
+OBJECTIVES = [
+    *[{"metric": "e2e_p50_ms", "load": "typical"}] * 4,
+    {"metric": "e2e_mean_ms", "load": "peak"},
+    {"metric": "tpot_p50_ms", "load": "typical"},
+    {"metric": "output_tokens_per_s", "load": "capacity"},
+    {"metric": "e2e_mean_ms", "weights": {"typical": 2, "peak": 1}},
+]
+
+
+class RandomSampler(ConfigSampler):
+    def _propose(self, study, trials):
+        return Proposal(self.space.configs[random.Random(self._seed + len(trials)).choice(self._untried(trials))])
+
+
+class Question:
+    """A world with an objective and constraints, and their true answer."""
+
+    def __init__(self, world, constrained=True):
+        self.world, draws = world, random.Random(world.seed)
+        itl_ms = world.truth(None, "peak", itl=True)["itl_p95_ms"]
+        constraints = [
+            {"metric": "itl_p95_ms", "load": "peak", "max": itl_ms * draws.uniform(1.05, 2)},
+            {"metric": "requests_per_s", "load": "capacity", "min_vs_baseline": draws.choice([0.9, 0.95, 0.98])},
+            {"metric": "kv_cache_tokens", "min_vs_baseline": draws.choice([0.4, 0.6, 0.8])},
+        ]
+        self.spec = StudySpec.model_validate(
+            {
+                "name": "world",
+                "model": "m",
+                "trace": "t",
+                "loads": [{"name": name} | load for name, load in world.loads.items()],
+                "search_space": [{"method": m, "num_speculative_tokens": {"min": 1, "max": 8}} for m in world.drafters],
+                "objective": draws.choice(OBJECTIVES),
+                "constraints": [each for each in constraints if draws.random() < 0.5 and constrained],
+                "seed": world.seed,
+            }
+        )
+        self._known = {}
+
+    def _true_metrics(self, config, load):
+        if (key := (config_key(config), load, self.world.slowdown)) not in self._known:
+            itl = any((each.metric, each.load) == ("itl_p95_ms", load) for each in self.spec.constraints)
+            self._known[key] = self.world.truth(config, load, itl)
+        return self._known[key]
+
+    def gain(self, config):
+        metric, loads = self.spec.objective.metric, self.spec.objective_weights
+        both = {load: [self._true_metrics(each, load)[metric] for each in (config, None)] for load in loads}
+        return weighted(self.spec, {load: oriented_ratio(metric, *pair) for load, pair in both.items()})
+
+    def feasible(self, config):
+        ours, theirs = (
+            Trial(0, "search", each, loads={load: LoadResult(self._true_metrics(each, load), {}) for load in LOADS})
+            for each in (config, None)
+        )
+        return all(check.met for check in check_constraints(self.spec, ours, theirs))
+
+    def best(self):
+        """The true gain of the best feasible config of the space, or of none."""
+        order = sorted([None, *self.world.configs], key=self.gain, reverse=True)
+        return next((self.gain(config) for config in order if self.feasible(config)), math.nan)
+
+    def run(self, strategy, starts):
+        """The study's trials and its verdict."""
+        update = {"strategy": "grid" if strategy == "random" else strategy, "budget": {"starts": starts}}
+        spec = StudySpec.model_validate(self.spec.model_dump() | update)
+        sampler, guide = strategy_of(spec, parse_space(spec.search_space), self.world.has_schedule)
+        if strategy == "random":
+            sampler = RandomSampler(sampler.space, spec.seed)
+        trials = [self._measure(Trial(0, "baseline", None), [], None)]
+        judge(spec, trials[0], trials[0])
+        optimizer = Optimizer(spec, sampler, optuna.storages.InMemoryStorage(), trials)
+        course = Course(spec, optimizer, trials)
+        while step := course.next_step():
+            course.judge(step, self._measure(step.trial, trials, guide), {})
+            trials.append(step.trial)
+            optimizer.tell(step.trial)
+        return trials, decide(spec, trials)
+
+    def _measure(self, trial, trials, guide):
+        measure, trial.state = self.world.start(trial), "complete"
+        names = self.spec.confirmed_loads if trial.role == "confirmation" else LOADS
+        for name in sorted(names, key=lambda name: name not in self.spec.objective_weights):
+            if guide and trial.role == "search" and (reason := guide.hopeless(trials, trial)):
+                trial.state, trial.reason = "pruned", reason
+                break
+            trial.loads[name] = measure(name)
+        return trial

@@ -1,0 +1,63 @@
+"""Tokenise and score text with a running server. Both routes are optional: None means that it would not."""
+
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+from tuner.engine.api import Api
+
+_TEMPLATE_KEYS = (
+    "messages",
+    "tools",
+    "chat_template",
+    "chat_template_kwargs",
+    "add_generation_prompt",
+    "continue_final_message",
+    "add_special_tokens",
+)
+_TOKENIZE_S, _SCORE_S = 30, 120
+# A server that fails this often in a row will go on failing, and each try could cost a time-out.
+_PATIENCE = 3
+
+
+class Scorer:
+    def __init__(self, api: Api, models: list[str], carry_on: Callable[[], None]) -> None:
+        """`carry_on` is called before each request, and may raise to stop."""
+        self._api, self._models, self._carry_on = api, models, carry_on
+        self._failures = {"/tokenize": 0, "/v1/completions": 0}
+
+    def prompt_ids(self, body: dict[str, Any]) -> list[int] | None:
+        """Of a recorded request, through the chat template."""
+        prompt = body.get("prompt")
+        if "messages" not in body and isinstance(prompt, list):
+            if isinstance(prompt[0], int):
+                return prompt
+            return self.prompt_ids(body | {"prompt": prompt[0]})
+        asked = {key: body[key] for key in _TEMPLATE_KEYS if key in body}
+        return self._tokens(asked if "messages" in body else asked | {"prompt": prompt})
+
+    def text_ids(self, text: str) -> list[int] | None:
+        return self._tokens({"prompt": text, "add_special_tokens": False})
+
+    def mean_logprob(self, body: dict[str, Any], prompt: list[int], answer: list[int]) -> float | None:
+        model = body["model"] if body.get("model") in self._models else self._models[0]
+        asked = {"model": model, "prompt": prompt + answer, "max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
+        reply = self._post("/v1/completions", asked, _SCORE_S)
+        try:
+            scored = zip(reply["choices"][0]["prompt_logprobs"][len(prompt) :], answer, strict=True)
+            return statistics.fmean(entry[str(token)]["logprob"] for entry, token in scored)
+        except (TypeError, LookupError, ValueError):
+            return None
+
+    def _tokens(self, asked: dict[str, Any]) -> list[int] | None:
+        reply = self._post("/tokenize", {"model": self._models[0], **asked}, _TOKENIZE_S)
+        tokens = reply.get("tokens") if isinstance(reply, dict) else None
+        return tokens if isinstance(tokens, list) else None
+
+    def _post(self, route: str, document: dict[str, Any], timeout_s: float) -> Any:
+        if self._failures[route] >= _PATIENCE:
+            return None
+        self._carry_on()
+        reply = self._api.post(route, document, timeout_s)
+        self._failures[route] = self._failures[route] + 1 if reply is None else 0
+        return reply

@@ -1,0 +1,162 @@
+"""Why a study came out as it did, from its measurements."""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+from tuner.search.confirmation import searched_as
+from tuner.study.results import Metrics, Study, Trial, baseline_of
+from tuner.study.wording import config_label, counted
+
+_LOW_TOKENS_PER_STEP = 1.3
+_PREFILL_DOMINATES = 0.4
+_NOTABLE = 0.03
+_MIN_SEGMENT = 5
+_SEGMENTS_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class BreakEven:
+    in_flight: float
+    """The baseline's requests in flight at which speculation stops paying, interpolated between two loads."""
+    gains_at: str
+    loses_at: str
+
+
+@dataclass(frozen=True)
+class WorseSegment:
+    load: str
+    kind: str
+    name: str
+    requests: int
+    ratio: float
+
+
+@dataclass(frozen=True)
+class Explanation:
+    sentences: list[str]
+    break_even: BreakEven | None
+    worse_segments: list[WorseSegment]
+
+
+def explain(study: Study) -> Explanation:
+    """Of the candidate that the verdict names, from its search trial, which covers every load."""
+    baseline, featured = baseline_of(study.trials), study.featured
+    trial = searched_as(study.trials, featured) if featured else None
+    if not baseline or not trial or not trial.speculative_config or not trial.gain:
+        return Explanation([], None, [])
+    gains = _gains_by_load(trial, baseline)
+    crossing, worse = _break_even(gains, baseline), _worse_segments(trial, baseline)
+    load = max(study.spec.objective_weights.items(), key=lambda item: item[1])[0]
+    ours, theirs = trial.loads[load].metrics, baseline.loads[load].metrics
+    sentences = [
+        _steps(config_label(trial.speculative_config), load, ours, theirs),
+        _prefill(load, theirs),
+        _loads(gains, crossing),
+        _saturation(trial, baseline),
+        _memory(ours, theirs),
+        _segments(worse),
+        _fidelity(trial),
+    ]
+    return Explanation([each for each in sentences if each], crossing, worse)
+
+
+def _time_per_token(metrics: Metrics) -> float | None:
+    """End to end, so that sampled answers of other lengths do not pass for a change of speed."""
+    if not metrics["output_tokens"]:
+        return None
+    counted_tokens = "output_tokens" not in metrics["approximate"]
+    return float(metrics["e2e_mean_ms"] * (metrics["completed"] / metrics["output_tokens"] if counted_tokens else 1))
+
+
+def _speed_up(ours: Metrics, theirs: Metrics) -> float | None:
+    mine, other = _time_per_token(ours), _time_per_token(theirs)
+    return other / mine if mine and other else None
+
+
+def _gains_by_load(trial: Trial, baseline: Trial) -> dict[str, float]:
+    """From the lightest load to the heaviest."""
+    names = sorted(trial.loads, key=lambda name: baseline.loads[name].metrics["mean_in_flight"])
+    return {
+        name: gain for name in names if (gain := _speed_up(trial.loads[name].metrics, baseline.loads[name].metrics))
+    }
+
+
+def _break_even(gains: dict[str, float], baseline: Trial) -> BreakEven | None:
+    for (light, above), (heavy, below) in itertools.pairwise(gains.items()):
+        if above > 1 >= below:
+            low, high = (baseline.loads[name].metrics["mean_in_flight"] for name in (light, heavy))
+            return BreakEven(low * (high / low) ** (math.log(above) / math.log(above / below)), light, heavy)
+    return None
+
+
+def _worse_segments(trial: Trial, baseline: Trial) -> list[WorseSegment]:
+    worse = []
+    for load_name, load in trial.loads.items():
+        for kind, named in load.segments.items():
+            for name, ours in named.items():
+                theirs = baseline.loads[load_name].segments.get(kind, {}).get(name)
+                ratio = (
+                    theirs and _MIN_SEGMENT <= ours["completed"] < load.metrics["completed"] and _speed_up(ours, theirs)
+                )
+                if ratio and ratio < 1 - _NOTABLE:
+                    worse.append(WorseSegment(load_name, kind, name, ours["completed"], ratio))
+    return sorted(worse, key=lambda segment: segment.ratio)
+
+
+def _steps(label: str, load: str, ours: Metrics, theirs: Metrics) -> str | None:
+    step, token, base = ours["chunk_gap_mean_ms"], ours["itl_mean_ms"], theirs["chunk_gap_mean_ms"]
+    if not (step and token and base) or "output_tokens" in ours["approximate"]:
+        return None
+    text = f"At {load}, a step of {label} yields {step / token:.2f} tokens and takes {step / base:.2f} times as long"
+    return f"{text}: too few drafts are accepted." if step / token < _LOW_TOKENS_PER_STEP else f"{text}."
+
+
+def _prefill(load: str, theirs: Metrics) -> str | None:
+    if not theirs["e2e_mean_ms"] or (share := theirs["ttft_mean_ms"] / theirs["e2e_mean_ms"]) < _PREFILL_DOMINATES:
+        return None
+    return f"Prefill and queueing take {share:.0%} of the baseline's time at {load}, and drafts do not shorten those."
+
+
+def _loads(gains: dict[str, float], crossing: BreakEven | None) -> str | None:
+    if len(gains) < 2:
+        return None
+    listed = ", ".join(f"{gain:.2f}x at {name}" for name, gain in gains.items())
+    ending = f"; it breaks even near {crossing.in_flight:.3g} requests in flight" if crossing else ""
+    return f"In the search its mean speed was {listed}{ending}."
+
+
+def _saturation(trial: Trial, baseline: Trial) -> str | None:
+    names = [
+        name
+        for name, load in trial.loads.items()
+        if load.metrics["saturated"] and not baseline.loads[name].metrics["saturated"]
+    ]
+    return f"It saturates the server at {', '.join(names)}, where the baseline keeps up." if names else None
+
+
+def _memory(ours: Metrics, theirs: Metrics) -> str | None:
+    mine, other = ours.get("kv_cache_tokens"), theirs.get("kv_cache_tokens")
+    if not mine or not other or mine > other * (1 - _NOTABLE):
+        return None
+    return f"It costs {1 - mine / other:.0%} of the KV capacity ({mine:,} tokens are left of {other:,})."
+
+
+def _segments(worse: list[WorseSegment]) -> str | None:
+    shown = [f"{each.kind} {each.name} at {each.load} ({each.ratio:.2f}x)" for each in worse[:_SEGMENTS_SHOWN]]
+    shown += [f"{len(worse) - _SEGMENTS_SHOWN} more"] if len(worse) > _SEGMENTS_SHOWN else []
+    return f"These segments get worse: {'; '.join(shown)}." if worse else None
+
+
+def _fidelity(trial: Trial) -> str | None:
+    if (found := trial.fidelity) is None or trial.state == "disqualified":
+        return None
+    sentences = []
+    if found.greedy_match_rate is not None:
+        sentences.append(f"{found.greedy_match_rate:.0%} of its greedy answers equal the baseline's.")
+    if found.scored:
+        sentences.append(
+            f"The baseline scores {counted(found.scored, 'differing answer')} at {found.logprob:.2f} per token, "
+            f"and its own at {found.baseline_logprob:.2f}."
+        )
+    return " ".join(sentences)

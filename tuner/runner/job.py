@@ -1,0 +1,54 @@
+"""What the driver and a worker say to each other."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from tuner.engine.machine import Machine
+from tuner.search.fidelity import Score
+from tuner.study.answers import Answer, Differing
+from tuner.study.results import Trial
+from tuner.study.schema import StudySpec
+from tuner.study.space import SpeculativeConfig
+from tuner.workload.request import LoadPlan
+from tuner.workload.spool import Spool
+
+
+@dataclass(frozen=True)
+class Job:
+    """What all trials of a study share."""
+
+    spec: StudySpec
+    loads: dict[str, LoadPlan]
+    confirmation: dict[str, LoadPlan]
+    bodies: Spool
+    machine: Machine
+    engine_version: str | None
+
+
+@dataclass
+class Order:
+    trial: Trial
+    baseline: Trial | None
+    hopeless: Callable[[Trial], str | None] | None = None
+    """Asked after each load, for a reason to skip the rest."""
+    lookups: list[SpeculativeConfig] = field(default_factory=list)
+    """The configs to replay offline on this start's answers."""
+    to_score: dict[int, list[Differing]] = field(default_factory=dict)
+    """By trial, the answers that this start is to score."""
+
+
+@dataclass(frozen=True)
+class Phase:
+    name: str
+    done: int = 0
+    total: int | None = None
+    share: float = 0.0
+    """Of all the trial's measured requests, how many are done."""
+
+
+@dataclass
+class Outcome:
+    trial: Trial
+    log: str = ""
+    answers: list[Answer] = field(default_factory=list)
+    scores: dict[int, list[Score]] = field(default_factory=dict)

@@ -1,0 +1,81 @@
+"""A study's course after its baseline: search while that can change the answer, then confirm the winner."""
+
+from dataclasses import dataclass, field
+
+from tuner.search.budget import CONFIRMATION_STARTS, confirmation_starts_left, search_starts_left
+from tuner.search.confirmation import (
+    contenders,
+    judge_round,
+    latest_baseline,
+    more_starts_could_settle,
+    rounds_of,
+    standing,
+)
+from tuner.search.fidelity import Score, apply_scores
+from tuner.search.optimizer import Optimizer
+from tuner.search.ranking import judge
+from tuner.study.configs import drafter_of
+from tuner.study.results import Trial, baseline_of
+from tuner.study.schema import StudySpec
+
+_MAX_SCORED = 5
+
+
+@dataclass(frozen=True)
+class Step:
+    trial: Trial
+    baseline: Trial | None = None
+    """The start whose requests it gets. None for a start without speculation."""
+    to_score: list[int] = field(default_factory=list)
+    """The search trials whose answers this start is to score."""
+    more: int = 0
+    """How many starts are likely to follow."""
+
+
+class Course:
+    """`trials` is the study's own list, to which the caller adds each trial as it ends."""
+
+    def __init__(self, spec: StudySpec, optimizer: Optimizer, trials: list[Trial]) -> None:
+        self._spec, self._optimizer, self._trials = spec, optimizer, trials
+        # An earlier run may have had another worker, so its baselines pair with nothing new.
+        self._first = len(trials)
+        self._scored: set[int] = set()
+
+    def next_step(self) -> Step | None:
+        spec, trials = self._spec, self._trials
+        if (left := search_starts_left(spec.budget, trials)) and (trial := self._optimizer.ask(trials)):
+            more = min(left - 1, self._optimizer.likely_more([*trials, trial])) + CONFIRMATION_STARTS
+            return Step(trial, baseline_of(trials), more=more)
+        if not (order := contenders(spec, trials)):
+            return None
+        best, found = order[0], standing(spec, trials, order[0])
+        if found == "holds" or (found == "open" and not more_starts_could_settle(spec, trials, best)):
+            return None
+        left, baseline = confirmation_starts_left(spec.budget, trials), self._partner(best)
+        if baseline and left:
+            return Step(Trial(len(trials), "confirmation", best.speculative_config), baseline)
+        if left < CONFIRMATION_STARTS:
+            return None
+        # The likely runners-up are scored too, so that a winner's fall does not cost another baseline.
+        leaders = {drafter_of(each.speculative_config): each.number for each in reversed(order)}.values()
+        numbers = [each.number for place, each in enumerate(order) if place < 2 or each.number in leaders]
+        unscored = [number for number in numbers[:_MAX_SCORED] if number not in self._scored]
+        return Step(Trial(len(trials), "confirmation", None), to_score=unscored, more=1)
+
+    def _partner(self, candidate: Trial) -> Trial | None:
+        latest = latest_baseline(self._trials)
+        if latest is None or latest.role != "confirmation" or latest.number < self._first:
+            return None
+        paired = any(each.against == latest.number for each in rounds_of(self._trials, candidate))
+        return latest if candidate.number in self._scored and not paired else None
+
+    def judge(self, step: Step, trial: Trial, scores: dict[int, list[Score]]) -> list[Trial]:
+        """Judge the step's trial before it is added. Returns the earlier trials whose judgement that changed."""
+        if trial.state not in ("complete", "pruned"):
+            return []
+        if trial.role == "confirmation" and step.baseline:
+            judge_round(self._spec, self._trials, trial, step.baseline)
+        else:
+            judge(self._spec, trial, step.baseline or trial)
+        self._scored.update(step.to_score)
+        return apply_scores(self._trials, scores)

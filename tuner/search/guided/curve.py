@@ -1,0 +1,89 @@
+"""One drafter at one load: every metric over depth, as acceptance times a step cost that is linear in depth."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from tuner.search.guided.acceptance import Acceptance
+from tuner.search.guided.shape import Shape
+from tuner.study.configs import BLOCK_METHODS, DEPTH
+from tuner.study.metrics import OBJECTIVE_METRICS, lower_is_better
+from tuner.study.results import LoadResult
+from tuner.study.space import SpeculativeConfig
+
+# Of a step's extra cost, the share that a draft of no tokens would still have.
+_FIXED_SHARE, _BLOCK_FIXED_SHARE = 0.1, 0.5
+# Standard deviations: of a predicted change in step cost, as a share of it; for each token of depth; of a measurement.
+_COST_ERROR, _DEPTH_ERROR, _NOISE = 0.25, 0.004, 0.005
+_IDLE_DRAFTER_ERROR = 0.04
+# Memory barely moves with depth. Counts, such as preemptions, may do anything.
+_MEMORY_ERROR, _COUNT_ERROR = 0.005, 0.5
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    error: float
+    """The standard deviation of its logarithm."""
+
+
+class Curve:
+    def __init__(
+        self, measured: list[tuple[SpeculativeConfig, LoadResult]], baseline: LoadResult, offline: dict[str, float]
+    ) -> None:
+        self._measured, self._baseline = sorted(measured, key=lambda each: each[0][DEPTH]), baseline
+        self._depths = [config[DEPTH] for config, _ in self._measured]
+        self._shape = Shape(baseline)
+        self.acceptance = Acceptance(self._measured, baseline, self._shape.positions, offline)
+        self._yields = [self.acceptance.at(config) for config, _ in self._measured]
+
+    def estimate(self, config: SpeculativeConfig, metric: str) -> Estimate | None:
+        """Depth 0 is a schedule's tier without drafts. None if the metric was not measured."""
+        values = [load.metrics.get(metric) for _, load in self._measured]
+        if (known := [value for value in values if value is not None]) != values:
+            return None
+        depth = config[DEPTH]
+        nearest = min(range(len(known)), key=lambda place: abs(self._depths[place] - depth))
+        distance = abs(self._depths[nearest] - depth)
+        if metric in OBJECTIVE_METRICS and all(known) and self._baseline.metrics[metric]:
+            return self._timing(config, metric, known, nearest)
+        if metric in ("acceptance_length", "acceptance_rate") and depth:
+            ours, theirs = self.acceptance.at(config).tokens_per_step, self._yields[nearest].tokens_per_step
+            if metric == "acceptance_rate":
+                ours, theirs = (ours - 1) / depth, (theirs - 1) / self._depths[nearest]
+            return Estimate(known[nearest] * (ours / theirs if theirs else 1), _NOISE + 0.02 * distance)
+        error = _MEMORY_ERROR if metric in ("kv_cache_tokens", "memory_peak_gib") else _COUNT_ERROR
+        return Estimate(float(np.interp(depth, self._depths, known)), error * math.sqrt(distance))
+
+    def _timing(self, config: SpeculativeConfig, metric: str, known: list[float], nearest: int) -> Estimate:
+        depth, sign, base = config[DEPTH], 1 if lower_is_better(metric) else -1, self._baseline.metrics[metric]
+        shapes = [self._shape.of(metric, each) for each in self._yields]
+        extras = [
+            ((value / base) ** sign / share - 1) / grows for value, (share, grows) in zip(known, shapes, strict=True)
+        ]
+        share, grows = self._shape.of(metric, self.acceptance.at(config)) if depth else (1.0, 1.0)
+        cost = max(1 + grows * self._extra_cost(config, extras), 0.05)
+
+        near_share, near_grows = shapes[nearest]
+        error = math.hypot(
+            _COST_ERROR * math.log(cost / (1 + near_grows * extras[nearest])),
+            self.acceptance.error * math.log(share / near_share),
+            _DEPTH_ERROR * (depth - self._depths[nearest]),
+        )
+        if self._depths[0] < depth < self._depths[-1]:
+            error /= 2
+        if not depth:
+            error = math.hypot(_IDLE_DRAFTER_ERROR, math.log(cost))
+        return Estimate(base * (share * cost) ** sign, math.hypot(error, _NOISE))
+
+    def _extra_cost(self, config: SpeculativeConfig, extras: list[float]) -> float:
+        """A step's time beyond the baseline's: straight lines through the measured depths."""
+        fixed = _BLOCK_FIXED_SHARE if config["method"] in BLOCK_METHODS else _FIXED_SHARE
+        depth, depths, costs = config[DEPTH], [0, *self._depths], [fixed * extras[0], *extras]
+        if depth <= depths[-1]:
+            return float(np.interp(depth, depths, costs))
+        # The slope between neighbouring depths would be mostly noise.
+        back = max(place for place, each in enumerate(depths) if each <= depths[-1] - 2 or not each)
+        slope = max(0.0, (costs[-1] - costs[back]) / (depths[-1] - depths[back]))
+        return float(costs[-1] + slope * (depth - depths[-1]))

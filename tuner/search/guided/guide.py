@@ -1,0 +1,140 @@
+"""Decide which start could still change the answer, and which trial is not worth finishing."""
+
+import math
+import random
+from collections import defaultdict
+
+from msgspec.structs import replace
+
+from tuner.search.confirmation import contenders, unmet_baseline
+from tuner.search.guided.model import Forecast, Model
+from tuner.search.guided.schedule import scheduled
+from tuner.search.ranking import judge
+from tuner.study.configs import DEPTH, SCHEDULE, drafter_of, variant_of
+from tuner.study.results import Trial, baseline_of
+from tuner.study.schema import StudySpec
+from tuner.study.space import SpeculativeConfig, config_key
+
+# Deep enough to show the acceptance of shallower drafts, and near what is often best.
+_OPENING_DEPTH = 5
+# A start must be expected to add this much gain, and more after each drafter has had its second on average.
+_WORTH_A_START = 0.004
+_WEARINESS = 4
+_MAX_FAILURES = 2
+_MAX_SCHEDULES = 2
+_MAX_CONFIGS = 500
+_CLEARLY = 0.05
+# A guess at the cost of each drafted token, for choosing a lookup proposer's first config.
+_LOOKUP_COST = 0.03
+
+
+class Guide:
+    def __init__(self, spec: StudySpec, configs: list[SpeculativeConfig], has_schedule: bool) -> None:
+        self._spec, self._has_schedule = spec, has_schedule
+        self._drafters: defaultdict[str, list[SpeculativeConfig]] = defaultdict(list)
+        for config in configs:
+            self._drafters[drafter_of(config)].append(config)
+        for drafter, members in self._drafters.items():
+            if len(members) > _MAX_CONFIGS:
+                self._drafters[drafter] = random.Random(spec.seed).sample(members, _MAX_CONFIGS)
+
+    def likely_more(self, trials: list[Trial]) -> int:
+        return max(0, len(self._drafters) + 1 - len(_started(trials)))
+
+    def opener(self, trials: list[Trial], baseline: Trial) -> SpeculativeConfig | None:
+        """Each drafter gets one start. If that gives nothing, its shallowest config gets another."""
+        for drafter, configs in self._drafters.items():
+            own = [trial for trial in _started(trials) if drafter_of(trial.speculative_config) == drafter]
+            if not own:
+                return self._first_of(configs, baseline)
+        for drafter, configs in self._drafters.items():
+            own = [trial for trial in _started(trials) if drafter_of(trial.speculative_config) == drafter]
+            lost = all(trial.state in ("failed", "disqualified") and trial.gain is None for trial in own)
+            untried = _untried(configs, trials)
+            if lost and untried and len(own) < _MAX_FAILURES:
+                variants = {variant_of(trial.speculative_config) for trial in own}
+                return min(untried, key=lambda config: (variant_of(config) in variants, config[DEPTH]))
+        return None
+
+    def _first_of(self, configs: list[SpeculativeConfig], baseline: Trial) -> SpeculativeConfig:
+        replayed = baseline.offline.get(next(iter(self._spec.objective_weights)), {})
+
+        def promise(config: SpeculativeConfig) -> float:
+            return replayed.get(config_key(config), 1.0) / (1 + _LOOKUP_COST * int(config[DEPTH]))
+
+        best = max(configs, key=promise)
+        if promise(best) > 1 + _CLEARLY:
+            return best
+        return min(configs, key=lambda config: (abs(config[DEPTH] - _OPENING_DEPTH), -config[DEPTH]))
+
+    def promising(self, trials: list[Trial], baseline: Trial, drafter: str | None = None) -> list[Forecast]:
+        """The unmeasured configs that are worth a start, best first."""
+        model, bar = Model(self._spec, trials, baseline), self._bar(trials)
+        forecasts = []
+        for name, configs in self._drafters.items():
+            if drafter in (None, name) and model.knows(configs[0]):
+                forecasts += [model.forecast(config) for config in _not_ruled_out(configs, trials)]
+                forecasts += self._schedules(model, configs, trials)
+        beyond = max(0, len(_started(trials)) + 1 - 2 * max(len(self._drafters), 2))
+
+        def worth(forecast: Forecast) -> float:
+            # Until something is feasible, being feasible is what counts.
+            return forecast.expected_improvement(forecast.log_gain - 0.1 if bar is None else bar)
+
+        def needed(forecast: Forecast) -> float:
+            return float(_WORTH_A_START * (_WEARINESS**beyond if forecast.trusted and bar is not None else 1))
+
+        found = [each for each in forecasts if each and worth(each) > needed(each)]
+        return sorted(found, key=lambda each: worth(each) * (math.exp(each.log_gain) if bar is None else 1))[::-1]
+
+    def _bar(self, trials: list[Trial]) -> float | None:
+        """The log gain to beat. None while nothing meets the constraints."""
+        gains = [each.gain.ratio for each in contenders(self._spec, trials) if each.gain and each.gain.ratio]
+        gains += [] if unmet_baseline(trials) else [1 + self._spec.objective.min_gain]
+        return math.log(max(gains)) if gains else None
+
+    def _schedules(self, model: Model, configs: list[SpeculativeConfig], trials: list[Trial]) -> list[Forecast | None]:
+        started = _started(trials)
+        derived = [each for each in started if SCHEDULE in (each.speculative_config or {})]
+        own = [each for each in started if each.state == "complete" and each.speculative_config in configs]
+        taken = any(drafter_of(each.speculative_config) == drafter_of(configs[0]) for each in derived)
+        if not self._has_schedule or not own or taken or len(derived) >= _MAX_SCHEDULES:
+            return []
+        best = max(own, key=lambda each: each.gain.ratio if each.gain else 0)
+        variant = [config for config in configs if variant_of(config) == variant_of(best.speculative_config)]
+        return [scheduled(self._spec, model, variant, best)]
+
+    def hopeless(self, trials: list[Trial], trial: Trial) -> str | None:
+        """Why a running trial should skip its other loads."""
+        if (baseline := baseline_of(trials)) is None or not self._spec.objective_weights.keys() <= trial.loads.keys():
+            return None
+        so_far = replace(trial, state="pruned")
+        judge(self._spec, so_far, baseline)
+        bar, gain = self._bar(trials), so_far.gain
+        if broken := [check for check in so_far.checks if check.met is False and check.violation > _CLEARLY]:
+            reason = broken[0].text
+        elif bar is not None and gain and gain.ratio and math.log(gain.ratio) < bar - _CLEARLY:
+            reason = f"it gains {gain.ratio:.2f}x, where {math.exp(bar):.2f}x is needed"
+        else:
+            return None
+        # Its other loads would still tell whether another depth meets their constraints.
+        return None if self.promising([*trials, so_far], baseline, drafter_of(trial.speculative_config)) else reason
+
+
+def _started(trials: list[Trial]) -> list[Trial]:
+    return [trial for trial in trials if trial.role == "search" and trial.state != "interrupted"]
+
+
+def _untried(configs: list[SpeculativeConfig], trials: list[Trial]) -> list[SpeculativeConfig]:
+    tried = [trial.speculative_config for trial in _started(trials)]
+    return [config for config in configs if config not in tried]
+
+
+def _not_ruled_out(configs: list[SpeculativeConfig], trials: list[Trial]) -> list[SpeculativeConfig]:
+    """What failed at one depth will fail deeper too, and unsound answers rule out every depth."""
+    limits: dict[str, float] = {}
+    for trial in _started(trials):
+        if trial.state in ("failed", "disqualified") and (config := trial.speculative_config):
+            depth = 0 if trial.gain else config[DEPTH]
+            limits[variant_of(config)] = min(depth, limits.get(variant_of(config), depth))
+    return [each for each in _untried(configs, trials) if each[DEPTH] < limits.get(variant_of(each), math.inf)]

@@ -1,0 +1,147 @@
+"""Forecast the objective and every constraint of an unmeasured config, from the trials so far."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from statistics import NormalDist
+
+from tuner.search.gain import oriented_ratio
+from tuner.search.guided.curve import Curve, Estimate
+from tuner.study.configs import DEPTH, SCHEDULE, WINDOW, drafter_of, variant_of
+from tuner.study.metrics import OBJECTIVE_METRICS
+from tuner.study.results import Prediction, Trial
+from tuner.study.schema import StudySpec
+from tuner.study.space import SpeculativeConfig
+
+_NORMAL = NormalDist()
+# What an option that the model knows nothing about may do to a timing, as a standard deviation.
+_OPTION_ERROR = 0.06
+# A measurement contradicts its prediction if it is this far off, and far outside the interval too.
+_CONTRADICTION = 0.1
+# The odds given to a constraint at a load that a pruned trial never reached.
+_UNSEEN_CHANCE = 0.7
+
+Estimates = dict[str, dict[str, Estimate]]
+
+
+@dataclass(frozen=True)
+class Forecast:
+    config: SpeculativeConfig
+    log_gain: float
+    error: float
+    chance_feasible: float
+    estimates: Estimates
+    trusted: bool
+    """False if the model does not cover the config's options, or was contradicted on its drafter."""
+
+    def expected_improvement(self, bar: float) -> float:
+        """How far it is expected to raise the best feasible log gain, which is `bar` now."""
+        ahead = (self.log_gain - bar) / self.error
+        return self.chance_feasible * self.error * (ahead * _NORMAL.cdf(ahead) + _NORMAL.pdf(ahead))
+
+    @property
+    def prediction(self) -> Prediction:
+        ratio, low, high = (math.exp(self.log_gain + reach * self.error) for reach in (0, -1.96, 1.96))
+        loads = {name: {key: each.value for key, each in found.items()} for name, found in self.estimates.items()}
+        return Prediction(ratio, low, high, self.chance_feasible, loads)
+
+
+class Model:
+    def __init__(self, spec: StudySpec, trials: list[Trial], baseline: Trial) -> None:
+        self._spec, self._baseline = spec, baseline
+        self._variants: defaultdict[str, defaultdict[str, list[Trial]]] = defaultdict(lambda: defaultdict(list))
+        self._contradicted: set[str] = set()
+        self._curves: dict[tuple[str, str], Curve | None] = {}
+        for trial in trials:
+            config = trial.speculative_config or {}
+            if trial.role == "search" and trial.state in ("complete", "pruned") and trial.gain and trial.gain.ratio:
+                self._variants[drafter_of(config)][variant_of(config)].append(trial)
+                if SCHEDULE not in config and contradicts(trial):
+                    self._contradicted.add(drafter_of(config))
+
+    def knows(self, config: SpeculativeConfig) -> bool:
+        return drafter_of(config) in self._variants
+
+    def forecast(self, config: SpeculativeConfig, depths: dict[str, int] | None = None) -> Forecast | None:
+        """`depths` gives a schedule's depth at each load, and `config` is then the one that it varies."""
+        spec = self._spec
+        depths = depths or {load.name: config[DEPTH] for load in spec.loads}
+        estimates = {name: self.estimates(config | {DEPTH: depth}, name) for name, depth in depths.items()}
+        log_gain = error = 0.0
+        for name, weight in spec.objective_weights.items():
+            if (found := estimates[name].get(spec.objective.metric)) is None:
+                return None
+            log_gain += weight * self.log_gain(name, spec.objective.metric, found)
+            error += weight * found.error
+        chance = min(self.chance(name, found) for name, found in estimates.items())
+        trusted = self._covers(config) and drafter_of(config) not in self._contradicted
+        return Forecast(config, log_gain, max(error, 1e-6), chance, estimates, trusted)
+
+    def log_gain(self, load: str, metric: str, estimate: Estimate) -> float:
+        ratio = oriented_ratio(metric, estimate.value, self._baseline.loads[load].metrics[metric])
+        return math.log(ratio or 1e-9)
+
+    def estimates(self, config: SpeculativeConfig, load: str, *also: str) -> dict[str, Estimate]:
+        spec, curve = self._spec, self._curve(config, load)
+        metrics = [spec.objective.metric] * (load in spec.objective_weights)
+        metrics += [each.metric for each in spec.constraints if each.load in (None, load)]
+        widen = 2 if drafter_of(config) in self._contradicted else 1
+        unknown = 0 if self._covers(config) else _OPTION_ERROR
+        return {
+            metric: Estimate(found.value, math.hypot(found.error * widen, unknown * (metric in OBJECTIVE_METRICS)))
+            for metric in dict.fromkeys([*metrics, *also])
+            if curve and (found := curve.estimate(config, metric))
+        }
+
+    def chance(self, load: str, estimates: dict[str, Estimate]) -> float:
+        """That the constraints hold at this load. They tend to break together, so the least likely decides."""
+        chances = [1.0]
+        for constraint in (each for each in self._spec.constraints if each.load in (None, load)):
+            for kind, limit in constraint.limits.items():
+                if kind.endswith("_vs_baseline"):
+                    limit *= self._baseline.loads[load].metrics[constraint.metric]
+                found = estimates.get(constraint.metric)
+                chances.append(_chance(found, limit, kind.startswith("max")) if found else _UNSEEN_CHANCE)
+        return min(chances)
+
+    def _source(self, config: SpeculativeConfig) -> str:
+        """The measured variant that stands for this config: its own, else the nearest of its drafter."""
+        variants = self._variants[drafter_of(config)]
+        if variant_of(config) in variants:
+            return variant_of(config)
+
+        def nearness(variant: str) -> tuple[bool, bool, float]:
+            measured = variants[variant][0].speculative_config or {}
+            gain = max(each.gain.ratio for each in variants[variant] if each.gain)
+            return variant_of(measured, *WINDOW) == variant_of(config, *WINDOW), SCHEDULE not in measured, gain
+
+        return max(variants, key=nearness)
+
+    def _covers(self, config: SpeculativeConfig) -> bool:
+        """The offline replay covers lookup windows. Nothing covers any other option but depth."""
+        measured = self._variants[drafter_of(config)][self._source(config)][0].speculative_config
+        curve = self._curve(config, next(iter(self._spec.objective_weights)))
+        free = WINDOW if curve and curve.acceptance.replayed else ()
+        return variant_of(measured, *free) == variant_of(config, *free)
+
+    def _curve(self, config: SpeculativeConfig, load: str) -> Curve | None:
+        key = (self._source(config), load)
+        if key not in self._curves:
+            trials = self._variants[drafter_of(config)][key[0]]
+            measured = [(each.speculative_config or {}, each.loads[load]) for each in trials if load in each.loads]
+            offline = self._baseline.offline.get(load, {})
+            self._curves[key] = Curve(measured, self._baseline.loads[load], offline) if measured else None
+        return self._curves[key]
+
+
+def contradicts(trial: Trial) -> bool:
+    if trial.prediction is None or trial.gain is None or not trial.gain.ratio:
+        return False
+    reach = math.log(trial.prediction.high / trial.prediction.ratio)
+    return abs(math.log(trial.gain.ratio / trial.prediction.ratio)) > max(_CONTRADICTION, 2 * reach)
+
+
+def _chance(estimate: Estimate, limit: float, upper: bool) -> float:
+    if estimate.value <= 0 or limit <= 0 or not estimate.error:
+        return float(estimate.value <= limit if upper else estimate.value >= limit)
+    return _NORMAL.cdf((1 if upper else -1) * math.log(limit / estimate.value) / estimate.error)

@@ -1,0 +1,33 @@
+"""A study's samples of answers, in files that only their owner can read."""
+
+import os
+
+import msgspec
+
+from tuner.errors import SpectuneError
+from tuner.home import home
+from tuner.study.answers import Answer
+from tuner.study.results import Study
+
+
+class AnswerFiles:
+    def __init__(self, study: Study) -> None:
+        # Another database may hold a study of the same name.
+        self._folder = home() / "answers" / f"{study.spec.name[:50]}-{study.created_at.timestamp():.6f}"
+
+    def write(self, trial: int, answers: list[Answer]) -> None:
+        try:
+            for folder in (home(), self._folder.parent, self._folder):
+                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            descriptor = os.open(self._folder / f"{trial}.json", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+            with os.fdopen(descriptor, "wb") as file:
+                file.write(msgspec.json.encode(answers))
+        except OSError as error:
+            raise SpectuneError(f"cannot write to {self._folder} ({error.strerror}); check SPECTUNE_HOME") from None
+
+    def read(self, trial: int) -> list[Answer] | None:
+        """None if the file was deleted, or the study began on another machine."""
+        try:
+            return msgspec.json.decode((self._folder / f"{trial}.json").read_bytes(), type=list[Answer])
+        except (OSError, msgspec.DecodeError):
+            return None
