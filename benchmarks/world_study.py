@@ -5,7 +5,7 @@ import random
 
 import optuna
 
-from benchmarks.world import LOADS
+from benchmarks.world import LOADS, METHODS
 from tuner.search.constraints import check_constraints
 from tuner.search.course import Course
 from tuner.search.gain import oriented_ratio, weighted
@@ -83,7 +83,7 @@ class Question:
         """The study's trials and its verdict."""
         update = {"strategy": "grid" if strategy == "random" else strategy, "budget": {"starts": starts}}
         spec = StudySpec.model_validate(self.spec.model_dump() | update)
-        sampler, guide = strategy_of(spec, parse_space(spec.search_space), self.world.has_schedule)
+        sampler, guide = strategy_of(spec, parse_space(spec.search_space), METHODS * self.world.has_schedule)
         if strategy == "random":
             sampler = RandomSampler(sampler.space, spec.seed)
         trials = [self._measure(Trial(0, "baseline", None), [], None)]

@@ -1,7 +1,12 @@
 """Judged trials with known latencies."""
 
+import optuna
+
 from tests.support import ngram
 from tests.timings import summary, timing
+from tuner.search.course import Course
+from tuner.search.noise import ANCHOR
+from tuner.search.optimizer import Optimizer, strategy_of
 from tuner.search.ranking import judge
 from tuner.study.results import Trial
 from tuner.study.schema import StudySpec
@@ -9,7 +14,7 @@ from tuner.study.schema import StudySpec
 
 def spec(**keys):
     required = {"name": "s", "model": "m", "trace": "t", "search_space": [ngram(1)]}
-    return StudySpec.model_validate(required | {"loads": [{"name": "a", "concurrency": 1}]} | keys)
+    return StudySpec.model_validate(required | {"loads": [{"name": "a", "concurrency": 1}], "strategy": "grid"} | keys)
 
 
 def measured(number, seconds, config=None, **metrics):
@@ -21,7 +26,23 @@ def measured(number, seconds, config=None, **metrics):
     load = summary(timings, concurrency=1)
     load.metrics |= metrics
     config = config or (ngram(number) if number else None)
-    return Trial(number, "search" if number else "baseline", config, "complete", loads={"a": load})
+    server = {} if number else {ANCHOR: 10}
+    return Trial(number, "search" if number else "baseline", config, "complete", loads={"a": load}, server=server)
+
+
+def confirmed(study, trials, seconds):
+    """Run the confirmations that the study asks for. `seconds(trial)` gives each one's request times and metrics."""
+    sampler, _ = strategy_of(study, [], ())
+    course = Course(study, Optimizer(study, sampler, optuna.storages.InMemoryStorage(), trials), trials)
+    while step := course.next_step():
+        times, metrics = seconds(step.trial)
+        trial = step.trial
+        trial.loads, trial.state = measured(0, times, **metrics).loads, "complete"
+        if trial.speculative_config is None:
+            trial.server = {ANCHOR: metrics.get(ANCHOR, 10)}
+        course.judge(step, trial, {})
+        trials.append(trial)
+    return trials
 
 
 def judged(study, *trials):

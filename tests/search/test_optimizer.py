@@ -3,7 +3,7 @@ import pytest
 
 from tests.search.studies import judged, measured, spec
 from tests.support import ngram
-from tuner.search.optimizer import Optimizer
+from tuner.search.optimizer import Optimizer, strategy_of
 from tuner.study.results import Trial
 from tuner.study.space import config_key, parse_space
 
@@ -15,12 +15,16 @@ SPACE = [
 ]
 
 
+def optimizer_of(study, storage, trials):
+    return Optimizer(study, strategy_of(study, parse_space(study.search_space), ())[0], storage, trials)
+
+
 def search(study, seconds, starts=1000, storage=None, trials=None):
     """`seconds(config)` is its latency, or None if it fails."""
     trials = trials or judged(study, measured(0, [1]))
-    optimizer = Optimizer(study, parse_space(study.search_space), storage or optuna.storages.InMemoryStorage(), trials)
-    while optimizer.untried(trials) and len(trials) <= starts:
-        config = optimizer.ask(trials, len(trials))
+    optimizer = optimizer_of(study, storage or optuna.storages.InMemoryStorage(), trials)
+    while len(trials) <= starts and (asked := optimizer.ask(trials)):
+        config = asked.speculative_config
         latency = seconds(config)
         trial = measured(len(trials), [latency], config) if latency else Trial(len(trials), "search", config, "failed")
         trials.append(judged(study, trials[0], trial)[1])
@@ -32,7 +36,7 @@ def configs(trials):
     return [trial.speculative_config for trial in trials[1:]]
 
 
-@pytest.mark.parametrize("strategy", ["grid", "tpe", "guided"])
+@pytest.mark.parametrize("strategy", ["grid", "tpe"])
 def test_each_config_is_proposed_once_even_if_it_fails(strategy):
     storage = optuna.storages.InMemoryStorage()
     study = spec(search_space=SPACE, strategy=strategy, seed=2**40, constraints=[{"metric": "e2e_p50_ms", "max": 400}])
@@ -66,7 +70,7 @@ def test_a_trial_that_optuna_was_never_told_about_is_settled_on_resume():
     storage, study = optuna.storages.InMemoryStorage(), spec(search_space=[ngram([1, 2, 3])], strategy="grid")
     trials = judged(study, measured(0, [1]))
     for state in ("complete", "interrupted"):
-        config = Optimizer(study, parse_space(study.search_space), storage, trials).ask(trials, len(trials))
+        config = optimizer_of(study, storage, trials).ask(trials).speculative_config
         trials.append(measured(len(trials), [0.5], config))
         trials[-1].state = state
     search(study, lambda config: 0.5, storage=storage, trials=trials)

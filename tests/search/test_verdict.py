@@ -3,10 +3,11 @@ import random
 import pytest
 from pytest import approx
 
-from tests.search.studies import judged, measured, spec
+from tests.search.studies import confirmed, judged, measured, spec
 from tests.support import ngram
 from tests.timings import failure, summary, timing
-from tuner.search.budget import starts_left
+from tuner.search.budget import confirmation_starts_left, search_starts_left, starts_left
+from tuner.search.confirmation import searched_as
 from tuner.search.eligibility import disqualification
 from tuner.search.verdict import decide
 from tuner.study.metrics import OBJECTIVE_METRICS
@@ -21,9 +22,18 @@ def steady(number, seconds, **metrics):
 
 
 def verdict(trials, **keys):
+    """Each confirmation goes as the search did. Gives the search trial that the verdict is about."""
+
+    def again(trial):
+        load = searched_as(trials, trial).loads["a"]
+        return [each.end_s - each.start_s for each in load.timings], {
+            KV[0]["metric"]: load.metrics.get(KV[0]["metric"])
+        }
+
     study = spec(**keys)
-    found = decide(study, judged(study, *trials))
-    return found.name, found.trial
+    trials = judged(study, *trials)
+    found = decide(study, confirmed(study, trials, again))
+    return found.name, found.trial and searched_as(trials, trials[found.trial]).number
 
 
 @pytest.mark.parametrize(
@@ -70,7 +80,7 @@ def test_gain_is_above_1_for_the_better_config_whatever_the_metric(metric):
     seconds = [1, 2, 3, 4, 5, 6]
     study = spec(objective={"metric": metric})
     gain = judged(study, measured(0, seconds), measured(1, [each / 2 for each in seconds]))[1].gain
-    assert (gain.ratio, gain.low, gain.high) == approx((2, 2 / 1.02, 2 * 1.02), rel=0.001)
+    assert (gain.ratio, gain.low, gain.high) == approx((2, 2 / 1.028, 2 * 1.028), rel=0.001)
 
 
 def test_the_interval_seldom_claims_a_gain_that_is_not_there():
@@ -135,3 +145,17 @@ def test_the_budget():
     trials += [Trial(2, "search", ngram(1), "failed", duration_s=30)]
     assert starts_left(Budget(starts=5), trials) == 3
     assert [starts_left(Budget(minutes=minutes), trials) for minutes in (1, 2.4, 2.5, 4)] == [0, 0, 1, 2]
+
+
+def test_the_budget_keeps_room_for_the_confirmation():
+    trials = [Trial(0, "baseline", None, "complete", duration_s=60)]
+    assert [search_starts_left(Budget(starts=starts), trials) for starts in (2, 3, 4, 9)] == [1, 1, 1, 6]
+    assert search_starts_left(Budget(minutes=6), trials) == 3
+    trials += [Trial(1, "search", ngram(1), "complete", duration_s=120)]
+    assert (search_starts_left(Budget(minutes=4), trials), confirmation_starts_left(Budget(minutes=4), trials)) == (
+        0,
+        2,
+    )
+    trials += [Trial(2, "confirmation", None, "complete", duration_s=120)]
+    assert confirmation_starts_left(Budget(minutes=4), trials) == 1
+    assert confirmation_starts_left(Budget(starts=3), trials) == 0

@@ -159,6 +159,14 @@ class Release:
         return _SCHEDULE in self.keys
 
     @property
+    def schedulable(self) -> tuple[str, ...]:
+        """The methods that are known to take a depth schedule."""
+        if not (self.has_schedule and self.is_known):
+            return ()
+        clashes = [each for each in REFUSED if each.key == _SCHEDULE and self.number in each.span]
+        return tuple(method for method in self.methods if not any(method in each.methods for each in clashes))
+
+    @property
     def refused_sampling_fields(self) -> tuple[str, ...]:
         return self._within(SAMPLING_SPANS)
 

@@ -44,8 +44,8 @@ class Loop:
         for trial in self._trials:
             for name, load in trial.loads.items():
                 load.timings = store.timings(plan.spec.name, trial.number, name)
-        has_schedule = release_of(setup["engine_version"]).has_schedule
-        self._sampler, self._guide = strategy_of(plan.spec, plan.branches, has_schedule)
+        schedulable = release_of(setup["engine_version"]).schedulable
+        self._sampler, self._guide = strategy_of(plan.spec, plan.branches, schedulable)
 
     def run(self) -> None:
         try:

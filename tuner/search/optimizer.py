@@ -1,5 +1,7 @@
 """A study's search in Optuna: ask its sampler for the next config, and tell it how the trial went."""
 
+from collections.abc import Collection
+
 import msgspec
 import optuna
 from optuna.study import StudyDirection
@@ -15,12 +17,14 @@ from tuner.study.schema import StudySpec
 from tuner.study.space import Branch
 
 
-def strategy_of(spec: StudySpec, branches: list[Branch], has_schedule: bool) -> tuple[ConfigSampler, Guide | None]:
+def strategy_of(
+    spec: StudySpec, branches: list[Branch], schedulable: Collection[str]
+) -> tuple[ConfigSampler, Guide | None]:
     """The sampler, and the guide if trials are to be pruned."""
     space = Space(branches)
     if spec.strategy != "guided":
         return (GridSampler if spec.strategy == "grid" else TpeSampler)(space, spec.seed), None
-    guide = Guide(spec, list(space.configs.values()), has_schedule)
+    guide = Guide(spec, list(space.configs.values()), schedulable)
     return GuidedSampler(space, spec.seed, guide), guide
 
 

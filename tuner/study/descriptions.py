@@ -39,6 +39,7 @@ DESCRIPTIONS = {
     "Objective": {
         "metric": "A latency to lower, or a rate to raise.",
         "load": "The load at which it counts. Default: the middle one.",
+        "weights": "Instead of `load`: several loads, each with its weight.",
         "min_gain": "A share: 0.02 is 2%. A smaller gain gives `leave_off`.",
     },
     "Constraint": {
@@ -50,7 +51,7 @@ DESCRIPTIONS = {
         "max_vs_baseline": "The highest ratio of candidate to baseline allowed.",
     },
     "Budget": {
-        "starts": "Server starts, with the baseline's and failed ones.",
+        "starts": "Server starts, with the baseline's, failed ones and two for the confirmation.",
         "minutes": "No trial starts if one of average length would pass this.",
     },
 }

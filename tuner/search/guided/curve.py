@@ -17,6 +17,8 @@ _FIXED_SHARE, _BLOCK_FIXED_SHARE = 0.1, 0.5
 # Standard deviations: of a predicted change in step cost, as a share of it; for each token of depth; of a measurement.
 _COST_ERROR, _DEPTH_ERROR, _NOISE = 0.25, 0.004, 0.005
 _IDLE_DRAFTER_ERROR = 0.04
+# For each doubling of depth: a tail is set by stalls and queues as much as by the step.
+_TAIL_ERROR = 0.08
 # Memory barely moves with depth. Counts, such as preemptions, may do anything.
 _MEMORY_ERROR, _COUNT_ERROR = 0.005, 0.5
 
@@ -73,6 +75,8 @@ class Curve:
         )
         if self._depths[0] < depth < self._depths[-1]:
             error /= 2
+        if metric.endswith(("p95_ms", "p99_ms")):
+            error = math.hypot(error, _TAIL_ERROR * math.log2((depth + 1) / (self._depths[nearest] + 1)))
         if not depth:
             error = math.hypot(_IDLE_DRAFTER_ERROR, math.log(cost))
         return Estimate(base * (share * cost) ** sign, math.hypot(error, _NOISE))

@@ -3,6 +3,7 @@
 import math
 import random
 from collections import defaultdict
+from collections.abc import Collection
 
 from msgspec.structs import replace
 
@@ -17,9 +18,9 @@ from tuner.study.space import SpeculativeConfig, config_key
 
 # Deep enough to show the acceptance of shallower drafts, and near what is often best.
 _OPENING_DEPTH = 5
-# A start must be expected to add this much gain, and more after each drafter has had its second on average.
+# A start must be expected to add this much gain, and clearly more once the drafters have had two each.
 _WORTH_A_START = 0.004
-_WEARINESS = 4
+_SCHEDULE_LEAD = 1.5
 _MAX_FAILURES = 2
 _MAX_SCHEDULES = 2
 _MAX_CONFIGS = 500
@@ -29,8 +30,9 @@ _LOOKUP_COST = 0.03
 
 
 class Guide:
-    def __init__(self, spec: StudySpec, configs: list[SpeculativeConfig], has_schedule: bool) -> None:
-        self._spec, self._has_schedule = spec, has_schedule
+    def __init__(self, spec: StudySpec, configs: list[SpeculativeConfig], schedulable: Collection[str]) -> None:
+        """`schedulable` are the methods for which the engine takes a depth schedule."""
+        self._spec, self._schedulable = spec, schedulable
         self._drafters: defaultdict[str, list[SpeculativeConfig]] = defaultdict(list)
         for config in configs:
             self._drafters[drafter_of(config)].append(config)
@@ -70,21 +72,22 @@ class Guide:
     def promising(self, trials: list[Trial], baseline: Trial, drafter: str | None = None) -> list[Forecast]:
         """The unmeasured configs that are worth a start, best first."""
         model, bar = Model(self._spec, trials, baseline), self._bar(trials)
-        forecasts = []
-        for name, configs in self._drafters.items():
-            if drafter in (None, name) and model.knows(configs[0]):
-                forecasts += [model.forecast(config) for config in _not_ruled_out(configs, trials)]
-                forecasts += self._schedules(model, configs, trials)
-        beyond = max(0, len(_started(trials)) + 1 - 2 * max(len(self._drafters), 2))
+        weary = len(_started(trials)) >= 2 * max(len(self._drafters), 2)
 
         def worth(forecast: Forecast) -> float:
             # Until something is feasible, being feasible is what counts.
-            return forecast.expected_improvement(forecast.log_gain - 0.1 if bar is None else bar)
+            return forecast.expected_improvement(forecast.log_gain - 1 if bar is None else bar)
 
-        def needed(forecast: Forecast) -> float:
-            return float(_WORTH_A_START * (_WEARINESS**beyond if forecast.trusted and bar is not None else 1))
-
-        found = [each for each in forecasts if each and worth(each) > needed(each)]
+        found = []
+        for name, configs in self._drafters.items():
+            if drafter in (None, name) and model.knows(configs[0]):
+                plain = [each for config in _not_ruled_out(configs, trials) if (each := model.forecast(config))]
+                found += plain
+                # A schedule must promise more than one depth could: it is the less proven feature.
+                schedule = self._schedule(model, configs, trials)
+                if schedule and worth(schedule) > _SCHEDULE_LEAD * max(map(worth, plain), default=0):
+                    found.append(schedule)
+        found = [each for each in found if worth(each) > (_CLEARLY if weary and each.covered else _WORTH_A_START)]
         return sorted(found, key=lambda each: worth(each) * (math.exp(each.log_gain) if bar is None else 1))[::-1]
 
     def _bar(self, trials: list[Trial]) -> float | None:
@@ -93,16 +96,16 @@ class Guide:
         gains += [] if unmet_baseline(trials) else [1 + self._spec.objective.min_gain]
         return math.log(max(gains)) if gains else None
 
-    def _schedules(self, model: Model, configs: list[SpeculativeConfig], trials: list[Trial]) -> list[Forecast | None]:
+    def _schedule(self, model: Model, configs: list[SpeculativeConfig], trials: list[Trial]) -> Forecast | None:
         started = _started(trials)
         derived = [each for each in started if SCHEDULE in (each.speculative_config or {})]
         own = [each for each in started if each.state == "complete" and each.speculative_config in configs]
         taken = any(drafter_of(each.speculative_config) == drafter_of(configs[0]) for each in derived)
-        if not self._has_schedule or not own or taken or len(derived) >= _MAX_SCHEDULES:
-            return []
+        if configs[0]["method"] not in self._schedulable or not own or taken or len(derived) >= _MAX_SCHEDULES:
+            return None
         best = max(own, key=lambda each: each.gain.ratio if each.gain else 0)
         variant = [config for config in configs if variant_of(config) == variant_of(best.speculative_config)]
-        return [scheduled(self._spec, model, variant, best)]
+        return scheduled(self._spec, model, variant, best)
 
     def hopeless(self, trials: list[Trial], trial: Trial) -> str | None:
         """Why a running trial should skip its other loads."""

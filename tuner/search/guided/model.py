@@ -31,8 +31,14 @@ class Forecast:
     error: float
     chance_feasible: float
     estimates: Estimates
-    trusted: bool
-    """False if the model does not cover the config's options, or was contradicted on its drafter."""
+    covered: bool
+    """Whether the model knows what the config's options do."""
+    contradicted: bool
+    """Whether a measurement of its drafter has contradicted the model."""
+
+    @property
+    def trusted(self) -> bool:
+        return self.covered and not self.contradicted
 
     def expected_improvement(self, bar: float) -> float:
         """How far it is expected to raise the best feasible log gain, which is `bar` now."""
@@ -74,8 +80,8 @@ class Model:
             log_gain += weight * self.log_gain(name, spec.objective.metric, found)
             error += weight * found.error
         chance = min(self.chance(name, found) for name, found in estimates.items())
-        trusted = self._covers(config) and drafter_of(config) not in self._contradicted
-        return Forecast(config, log_gain, max(error, 1e-6), chance, estimates, trusted)
+        contradicted = drafter_of(config) in self._contradicted
+        return Forecast(config, log_gain, max(error, 1e-6), chance, estimates, self._covers(config), contradicted)
 
     def log_gain(self, load: str, metric: str, estimate: Estimate) -> float:
         ratio = oriented_ratio(metric, estimate.value, self._baseline.loads[load].metrics[metric])
@@ -144,4 +150,6 @@ def contradicts(trial: Trial) -> bool:
 def _chance(estimate: Estimate, limit: float, upper: bool) -> float:
     if estimate.value <= 0 or limit <= 0 or not estimate.error:
         return float(estimate.value <= limit if upper else estimate.value >= limit)
-    return _NORMAL.cdf((1 if upper else -1) * math.log(limit / estimate.value) / estimate.error)
+    # Student's t with 2 degrees of freedom: a tail latency can fall off a cliff that no smooth curve shows.
+    margin = (1 if upper else -1) * math.log(limit / estimate.value) / estimate.error
+    return 0.5 + margin / (2 * math.sqrt(2 + margin**2))

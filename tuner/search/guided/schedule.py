@@ -45,7 +45,9 @@ def scheduled(spec: StudySpec, model: Model, variant: list[SpeculativeConfig], m
             schedule[-1][1] = last
         else:
             schedule.append([schedule[-1][1] + 1 if schedule else 1, last, depth])
-    return dataclasses.replace(forecast, config=by_depth[depths[0]] | {SCHEDULE: schedule}, trusted=True)
+    return dataclasses.replace(
+        forecast, config=by_depth[depths[0]] | {SCHEDULE: schedule}, covered=True, contradicted=False
+    )
 
 
 def _merit(spec: StudySpec, model: Model, config: SpeculativeConfig, tier: list[str]) -> tuple[float, float, float]:
