@@ -19,14 +19,14 @@ def study(tmp_path_factory):
     workspace = Workspace(tmp_path_factory.mktemp("guided"))
     workspace.trace({"body": chat(f"confidential question {n}", temperature=n % 2 * 0.1)} for n in range(80))
     drafters = {
-        "org/sound": {"acceptance": 0.8, "draft_ms": 0.5},
+        "org/sound": {"acceptance": 0.65, "draft_ms": 0.5},
         "org/weak": {"acceptance": 0.05, "draft_ms": 3},
         "org/garbage": {"acceptance": 1, "draft_ms": 0},
         "org/loop": {"acceptance": 1, "draft_ms": 0},
     }
     faults = [{"kind": kind, "when": {"model": f"org/{kind}"}} for kind in ("garbage", "loop")]
     workspace.study(
-        sim={"drafters": drafters, "faults": faults, "output_tokens": 40, "token_ms": 0.4, "step_ms": 12},
+        sim={"drafters": drafters, "faults": faults, "output_tokens": 40, "token_ms": 1.2, "step_ms": 12},
         loads=[{"name": "busy", "concurrency": 24, "requests": 24}, {"name": "quiet", "concurrency": 2, "requests": 6}],
         search_space=[draft("org/sound", {"min": 1, "max": 8}), draft(list(drafters)[1:], 5)],
         objective={"metric": "tpot_mean_ms", "load": "quiet"},

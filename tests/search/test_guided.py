@@ -78,7 +78,7 @@ def test_it_finds_the_best_depth_and_gives_a_dominated_drafter_one_start(chance,
     trials, best = search([head(list(chances))], lambda config: chances[config["model"]], linear(slope))
     assert (best["model"], best[DEPTH] in depths) == ("good", True)
     assert [trial.speculative_config["model"] for trial in trials].count("weak") == 1
-    assert len(trials) <= 3
+    assert len(trials) <= 4
     for trial in trials[2:]:
         assert trial.prediction.low < trial.gain.ratio < trial.prediction.high
         assert trial.prediction.loads["a"]["e2e_mean_ms"] == approx(trial.loads["a"].metrics["e2e_mean_ms"], rel=0.05)

@@ -18,6 +18,8 @@ _NORMAL = NormalDist()
 _OPTION_ERROR = 0.06
 # A measurement contradicts its prediction if it is this far off, and far outside the interval too.
 _CONTRADICTION = 0.1
+# Errors then grow by this factor, which makes them as large as the changes that the model predicts.
+_CONTRADICTED_ERROR = 5
 # The odds given to a constraint at a load that a pruned trial never reached.
 _UNSEEN_CHANCE = 0.7
 
@@ -91,10 +93,12 @@ class Model:
         spec, curve = self._spec, self._curve(config, load)
         metrics = [spec.objective.metric] * (load in spec.objective_weights)
         metrics += [each.metric for each in spec.constraints if each.load in (None, load)]
-        widen = 2 if drafter_of(config) in self._contradicted else 1
+        widen = _CONTRADICTED_ERROR if drafter_of(config) in self._contradicted else 1
         unknown = 0 if self._covers(config) else _OPTION_ERROR
         return {
-            metric: Estimate(found.value, math.hypot(found.error * widen, unknown * (metric in OBJECTIVE_METRICS)))
+            metric: Estimate(found.value, math.hypot(found.error * widen, unknown))
+            if metric in OBJECTIVE_METRICS
+            else found
             for metric in dict.fromkeys([*metrics, *also])
             if curve and (found := curve.estimate(config, metric))
         }
