@@ -38,7 +38,7 @@ def finished(tmp_path_factory):
     tasks = itertools.cycle(["code", "code", "code", "<b>chat</b> **x**"])
     workspace.trace(
         {"time": n * 0.04, "body": chat(f"confidential {task} question number {n}"), "tags": {"task": task}}
-        for n, task in zip(range(60), tasks, strict=False)
+        for n, task in zip(range(80), tasks, strict=False)
     )
     drafters = {
         "ngram": {"acceptance": 0.9, "draft_ms": 1, "acceptance_when": {"chat": 0}},

@@ -24,6 +24,11 @@ def ngram(depth):
     return {"method": "ngram", "num_speculative_tokens": depth}
 
 
+def emitted(depth):
+    """`ngram(depth)` as spectune completes it."""
+    return ngram(depth) | {"prompt_lookup_min": 5, "prompt_lookup_max": 5}
+
+
 def chat(text, **fields):
     return {"messages": [{"role": "user", "content": text}], "temperature": 0, "max_tokens": 64} | fields
 

@@ -10,18 +10,18 @@ from contextlib import closing
 import optuna
 import pytest
 
-from tests.support import ngram
+from tests.support import emitted
 
-BASELINE, SHALLOW, HUNGRY, BROKEN, WINNER = range(5)
+BASELINE, SHALLOW, HUNGRY, BROKEN, WINNER, SECOND_BASELINE, CONFIRMED = range(7)
 
 
 def test_the_fastest_feasible_config_wins(finished):
     result, trials = finished.result, finished.result["trials"]
-    assert (result["state"], result["verdict"], result["starts"]) == ("finished", "enable", 5)
-    assert result["speculative_config"] == ngram(4) == trials[WINNER]["speculative_config"]
+    assert (result["state"], result["verdict"], result["starts"]) == ("finished", "enable", 7)
+    assert result["speculative_config"] == emitted(4) == trials[WINNER]["speculative_config"]
     gain = result["gain"]
     assert (gain["metric"], gain["load"]) == ("e2e_p50_ms", "closed")
-    e2e = [trials[number]["loads"]["closed"]["e2e_p50_ms"] for number in (BASELINE, WINNER)]
+    e2e = [trials[number]["loads"]["closed"]["e2e_p50_ms"] for number in (SECOND_BASELINE, CONFIRMED)]
     assert gain["ratio"] == pytest.approx(e2e[0] / e2e[1])
     assert 1 < gain["low"] < gain["ratio"] < gain["high"]
     assert result["simulated"] is True
@@ -29,7 +29,7 @@ def test_the_fastest_feasible_config_wins(finished):
 
 def test_a_faster_config_that_breaks_a_constraint_does_not(finished):
     hungry = finished.result["trials"][HUNGRY]
-    assert hungry["gain"]["ratio"] > finished.result["gain"]["ratio"]
+    assert hungry["gain"]["ratio"] > finished.result["trials"][WINNER]["gain"]["ratio"]
     assert (hungry["state"], hungry["feasible"]) == ("complete", False)
     assert "kv_cache_tokens" in hungry["reason"]
     broken = [(each["load"], each["value"]) for each in hungry["constraints"] if not each["met"]]
@@ -47,7 +47,7 @@ def test_a_failed_start_has_its_cause_and_its_log(finished):
     assert "out of memory" in trial["reason"]
     assert "\n" not in trial["reason"]
     assert "Engine core initialization failed" in finished.run("logs", "tour", "--trial", BROKEN).stdout
-    assert [each["number"] for each in finished.json("logs", "tour")] == list(range(5))
+    assert [each["number"] for each in finished.json("logs", "tour")] == list(range(7))
 
 
 def test_every_config_gets_the_same_requests_and_none_twice(finished):
@@ -55,11 +55,11 @@ def test_every_config_gets_the_same_requests_and_none_twice(finished):
     for request in finished.events("request"):
         if "confidential" in (text := request["body"]["messages"][0]["content"]):
             by_server[request["pid"]].append(text)
-    assert len(by_server) == 4
+    assert len(by_server) == 6
     # A load that a busy machine throttled is sent again, which the set removes.
     seen = [set(texts) for texts in by_server.values()]
-    assert all(each == seen[0] for each in seen)
-    assert len(seen[0]) == 40
+    assert seen == [seen[0]] * 4 + [seen[-1]] * 2
+    assert (len(seen[0]), len(seen[-1]), seen[0] & seen[-1]) == (40, 40, set())
     with closing(sqlite3.connect(finished.database)) as database:
         sent = defaultdict(list)
         for trial_id, name, line, due_s in database.execute(
@@ -67,8 +67,8 @@ def test_every_config_gets_the_same_requests_and_none_twice(finished):
             "order by id, position"
         ):
             sent[trial_id].append((name, line, None if name == "closed" else due_s))
-    first, *others = sent.values()
-    assert others == [first] * 3
+    first, *others, confirmation = sent.values()
+    assert others == [first] * 3 + [confirmation]
 
 
 def test_warm_up_is_not_measured(finished):
@@ -109,27 +109,28 @@ def test_the_engine_runs_quietly_on_loopback_at_full_priority(finished):
 
 def test_the_terminal_shows_progress_then_the_table_the_verdict_and_the_flag(finished):
     progress = finished.output.stderr
-    for part in ("[1/5] trial 0, baseline: starting", "load closed", "/20 requests", " left"):
+    for part in ("[1/7] trial 0, baseline: starting", "load closed", "/20 requests", " left"):
         assert part in progress
     lines = finished.output.stdout.strip().splitlines()
-    assert shlex.split(lines[-1]) == ["--speculative-config", json.dumps(ngram(4))]
+    assert shlex.split(lines[-1]) == ["--speculative-config", json.dumps(emitted(4))]
     assert lines[-3].startswith("[simulated] Enable ngram k=4")
     table = [line.split()[:2] for line in lines if "feasible" in line or "failed" in line]
-    assert table == [["1", "4"], ["2", "1"], ["3", "0"], ["2", "draft_model"], ["3", "eagle3"]]
+    ranks, unranked = [["1", "4"], ["2", "1"], ["3", "0"]], [["2", "draft_model"], ["3", "eagle3"]]
+    assert table == [*ranks, *unranked, ["5", "baseline"], ["6", "ngram"]]
 
 
 def test_recommend(finished):
-    assert finished.run("recommend", "tour", "--format", "json").stdout == json.dumps(ngram(4)) + "\n"
+    assert finished.run("recommend", "tour", "--format", "json").stdout == json.dumps(emitted(4)) + "\n"
     assert shlex.split(finished.run("recommend", "tour", "--format", "shell").stdout) == [
         *("vllm", "serve", "some/model", "--max-model-len", "4096", "--api-key", "${VLLM_API_KEY:?}"),
-        *("--enable-log-requests", "--speculative-config", json.dumps(ngram(4))),
+        *("--enable-log-requests", "--speculative-config", json.dumps(emitted(4))),
     ]
     assert finished.json("recommend", "tour") == finished.result
 
 
 def test_list_and_trials(finished):
     (entry,) = finished.json("list")
-    assert (entry["study"], entry["verdict"], entry["speculative_config"]) == ("tour", "enable", ngram(4))
+    assert (entry["study"], entry["verdict"], entry["speculative_config"]) == ("tour", "enable", emitted(4))
     assert "finished (simulated)" in finished.run("list").stdout
     assert finished.json("trials", "tour") == finished.result["trials"]
     assert "did you mean `tour`?" in finished.run("status", "tuor", status=2).stderr
@@ -157,7 +158,7 @@ def test_the_database_is_private_and_holds_no_prompt_or_secret(finished):
 def test_optuna_has_the_same_study_in_the_same_database(finished):
     study = optuna.load_study(study_name="tour", storage=f"sqlite:///{finished.database}")
     assert [trial.state.name for trial in study.trials] == ["COMPLETE", "COMPLETE", "FAIL", "COMPLETE"]
-    assert study.best_trial.user_attrs["config"] == ngram(4)
+    assert study.best_trial.user_attrs["config"] == emitted(4)
 
 
 def test_running_it_again_starts_nothing(finished):

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from tests.contract.server import eventually, is_running
-from tests.support import descendants, ngram, rows
+from tests.support import descendants, emitted, ngram, rows
 
 
 def start_slow_study(workspace, **keys):
@@ -48,9 +48,9 @@ def test_a_stopped_run_keeps_finished_trials_leaves_no_process_and_goes_on(works
 
     result = workspace.json("run", study)
     assert result["trials"][:2] == stopped["trials"][:2]
-    assert [trial["state"] for trial in result["trials"][2:]] == ["interrupted", "complete"]
+    assert [trial["state"] for trial in result["trials"][2:]] == ["interrupted", *["complete"] * 3]
     assert result["trials"][3]["speculative_config"]["model"] == "org/slow"
-    assert result["speculative_config"] == ngram(4)
+    assert result["speculative_config"] == emitted(4)
 
 
 def test_a_running_study_shows_its_progress_and_refuses_a_second_run(workspace):
@@ -67,7 +67,8 @@ def test_a_running_study_shows_its_progress_and_refuses_a_second_run(workspace):
 
 def test_a_study_goes_on_with_a_larger_budget_but_not_with_other_conditions(workspace):
     keys = {"search_space": [ngram({"min": 1, "max": 8})], "strategy": "tpe"}
-    assert workspace.json("run", workspace.study(budget={"starts": 2}, **keys))["starts"] == 2
+    unconfirmed = workspace.json("run", workspace.study(budget={"starts": 2}, **keys), status=3)
+    assert (unconfirmed["verdict"], unconfirmed["starts"]) == ("inconclusive", 2)
 
     changed = workspace.run("run", workspace.study(seed=1, **keys), status=2).stderr
     assert "seed: this is 1, but the study `s` was measured with 0" in changed
@@ -75,8 +76,9 @@ def test_a_study_goes_on_with_a_larger_budget_but_not_with_other_conditions(work
     assert "the trace has changed" in workspace.run("run", workspace.study(**keys), status=2).stderr
 
     workspace.trace(rows(40))
-    result = workspace.json("run", workspace.study(budget={"starts": 4}, **keys))
-    assert len({str(trial["speculative_config"]) for trial in result["trials"]}) == len(workspace.events("start")) == 4
+    result = workspace.json("run", workspace.study(budget={"starts": 5}, **keys))
+    assert (result["verdict"], len(workspace.events("start"))) == ("enable", 5)
+    assert len({str(trial["speculative_config"]) for trial in result["trials"][:3]}) == 3
 
 
 @pytest.mark.parametrize("name", ["raylet", "sleep"], ids=["while Ray starts", "while the engine gives its version"])

@@ -3,7 +3,7 @@
 import json
 import shlex
 
-from tests.support import chat, ngram, rows
+from tests.support import chat, emitted, ngram, rows
 
 
 def by_depth(result):
@@ -29,7 +29,7 @@ def test_infeasible_names_the_nearest_miss(workspace):
     )
     result = workspace.json("run", study, status=3)
     assert (result["verdict"], result["speculative_config"], result["gain"]) == ("infeasible", None, None)
-    assert "The nearest miss is ngram k=4: itl_p95_ms at only is" in result["summary"]
+    assert "The nearest miss is ngram k=4 lookup=5-5: itl_p95_ms at only is" in result["summary"]
     assert [trial["loads"]["only"]["goodput_per_s"] for trial in result["trials"]] == [0, 0]
     assert workspace.run("recommend", "s", status=3).stdout == ""
 
@@ -65,20 +65,20 @@ def test_each_broken_candidate_is_recorded_and_the_study_goes_on(workspace):
     ):
         assert (trials[depth]["state"], trials[depth]["feasible"]) == (state, False)
         assert cause in trials[depth]["reason"]
-    assert result["speculative_config"] == ngram(6)
+    assert result["speculative_config"] == emitted(6)
     assert workspace.engine_processes() == []
 
 
 def test_a_candidate_that_refuses_requests_is_out_and_overlong_ones_are_left_out_for_all(workspace):
     trace = rows(8)
     trace[2]["body"] = chat("word " * 600)
-    trace[5]["body"] = chat("sampled", min_p=0.1, temperature=0.8)
     workspace.trace(trace)
-    result = workspace.json("run", workspace.study(engine={"args": ["--max-model-len", "256"]}))
+    sim = {"faults": [{"kind": "http_400", "when": when(4), "after": 5, "every": 7}]}
+    result = workspace.json("run", workspace.study(sim=sim, engine={"args": ["--max-model-len", "256"]}))
     baseline, candidate = result["trials"]
     assert result["verdict"] == "leave_off"
     assert candidate["state"] == "disqualified"
-    assert "refused 1 request at only that the baseline served: HTTP 400: The min_p" in candidate["reason"]
+    assert "refused 1 request at only that the baseline served: HTTP 400: Simulated" in candidate["reason"]
     counts = [[trial["loads"]["only"][key] for key in ("requests", "failed", "left_out")] for trial in result["trials"]]
     assert counts == [[7, 0, 1], [7, 1, 1]]
     overlong = {request["pid"] for request in workspace.events("request") if "word word" in json.dumps(request)}
@@ -94,16 +94,17 @@ def test_a_baseline_that_cannot_start_stops_the_study_until_it_is_mended(workspa
     assert "out of memory" in done.stderr
     assert "spectune logs s --trial 0" in done.stderr
 
-    result = workspace.json("run", workspace.study(budget={"starts": 2}))
+    result = workspace.json("run", workspace.study(budget={"starts": 4}))
     assert [(trial["role"], trial["state"]) for trial in result["trials"]] == [
         ("baseline", "failed"),
         ("baseline", "complete"),
         ("search", "complete"),
+        *[("confirmation", "complete")] * 2,
     ]
 
 
 def test_an_engine_without_metrics_or_usage_still_gets_a_verdict(workspace):
-    faults = [{"kind": kind} for kind in ("no_metrics", "no_usage", "no_version")]
+    faults = [{"kind": kind} for kind in ("no_metrics", "no_usage", "no_version", "no_tokenize")]
     result = workspace.json("run", workspace.study(sim={"faults": faults}))
     assert result["verdict"] == "enable"
     metrics = result["trials"][1]["loads"]["only"]
@@ -127,13 +128,16 @@ def test_a_load_that_time_cuts_short_is_the_same_requests_for_a_faster_candidate
         sim={"drafters": {"ngram": {"acceptance": 1}}},
         loads=[{"name": "only", "concurrency": 4, "duration_s": 1}],
     )
-    baseline, candidate = (trial["loads"]["only"] for trial in workspace.json("run", study)["trials"])
-    assert 4 <= baseline["requests"] == candidate["requests"] < 200
+    counts = [trial["loads"]["only"]["requests"] for trial in workspace.json("run", study)["trials"]]
+    assert counts[0::2] == counts[1::2]
+    assert 4 <= min(counts) <= max(counts) < 100
 
 
 def test_default_loads_and_a_trace_too_short_for_suffix(workspace):
     workspace.trace(rows(24, gap_s=0.1))
-    study = workspace.study(loads=[], search_space=[{"method": "suffix", "num_speculative_tokens": 4}])
+    study = workspace.study(
+        loads=[], search_space=[{"method": "suffix", "num_speculative_tokens": 4}], objective={"min_gain": 9}
+    )
     done = workspace.run("run", study, "--json")
     result = json.loads(done.stdout)
     assert list(result["trials"][0]["loads"]) == ["low", "medium", "peak", "capacity"]

@@ -24,7 +24,8 @@ def test_the_wheel_carries_the_demo_and_the_leaderboard(tmp_path, page):
 
     result = workspace.json("demo", "--simulate")
     assert (result["verdict"], result["simulated"]) == ("enable", True)
-    assert {trial["speculative_config"]["method"] for trial in result["trials"][1:]} == {"ngram", "draft_model"}
+    searched = [trial["speculative_config"] for trial in result["trials"] if trial["role"] == "search"]
+    assert {config["method"] for config in searched} == {"ngram", "draft_model"}
     assert str(site) in (tmp_path / "home" / "demo" / "demo-simulated.yaml").read_text()
     with leaderboard(workspace) as url:
         page.goto(url)

@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 from playwright.sync_api import expect
 
 from tests.runner.test_network import addresses, traced
-from tests.support import ngram
+from tests.support import emitted
 from tests.ui.conftest import leaderboard
 
 expect.set_options(timeout=30_000)
@@ -25,17 +25,19 @@ def test_pick_a_row_and_copy_its_json(finished, page):
         page.goto(url)
         expect(page.get_by_text("Simulated study")).to_be_visible()
         expect(page.get_by_text("Enable ngram k=4")).to_be_visible()
-        assert copy(page, page.get_by_test_id("stCode").first) == ngram(4)
+        assert copy(page, page.get_by_test_id("stCode").first) == emitted(4)
 
         table = page.get_by_test_id("stDataFrame").first
-        expect(table.locator("tbody tr")).to_have_count(5)
+        expect(table.locator("tbody tr")).to_have_count(7)
         rows = [row.locator("td").all_text_contents() for row in table.locator("tbody tr").all()]
         assert [row[2] for row in rows] == [
-            "ngram k=4",
-            "ngram k=1",
+            "ngram k=4 lookup=5-5",
+            "ngram k=1 lookup=5-5",
             "baseline",
             "draft_model hungry k=8",
             "eagle3 head k=2",
+            "baseline (confirmation)",
+            "ngram k=4 lookup=5-5 (confirmation)",
         ]
         assert rows[3][-1].startswith("infeasible: kv_cache_tokens")
 

@@ -71,6 +71,13 @@ def test_ngram_wins_on_repetitive_text(study):
     assert (result["verdict"], result["speculative_config"], result["simulated"]) == ("enable", NGRAM, False)
     assert result["setup"]["engine_version"][0].isdigit()
     assert len(result["setup"]["model_revision"]) == 40
+    assert result["trials"][result["trial"]]["role"] == "confirmation"
+
+
+def test_sound_greedy_answers_pass_the_fidelity_check(study):
+    fidelity = trial_of(study, "ngram")["fidelity"]
+    assert fidelity["greedy_match_rate"] > 0.6
+    assert fidelity["scored"] is not None
 
 
 def test_our_counts_are_the_servers(study):

@@ -34,6 +34,8 @@ class Completions:
             raise ApiError(400, f"JSON decode error: {error}") from None
         record_request(self._deployment.settings.request_log, request.path, document)
         faults = self._faults.next_request()
+        if "http_400" in faults:
+            raise ApiError(400, "Simulated refusal.")
         if "http_500" in faults:
             raise ApiError(500, "Simulated internal error.")
         call = read_call(document, self._deployment, chat="/chat/" in request.path)

@@ -19,6 +19,7 @@ FaultKind = Literal[
     "crash",
     "stall",
     "error_event",
+    "http_400",
     "http_500",
     "truncate",
     "no_usage",
