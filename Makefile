@@ -26,6 +26,11 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.many_streams
 	$(BIN)/python -m benchmarks.client_memory
 	$(BIN)/python -m benchmarks.start_up
+	$(BIN)/python -m benchmarks.capture_latency
+	$(BIN)/python -m benchmarks.trace_reading
+	$(BIN)/python -m benchmarks.estimate_speed
+	$(BIN)/python -m benchmarks.h100_prediction
+	$(BIN)/python -m benchmarks.search_quality
 
 bench-vllm: $(READY)
 	$(BIN)/python -m benchmarks.agreement

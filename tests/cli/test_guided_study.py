@@ -53,6 +53,7 @@ def test_broken_answers_are_disqualified_however_fast(study):
     assert "6 answers of 6 at quiet end in a loop" in looping["reason"]
     assert garbage["gain"]["ratio"] > study.result["gain"]["ratio"]
     assert garbage["fidelity"] == {"greedy_match_rate": 0, "scored": 16, "logprob": -13, "baseline_logprob": -2}
+    assert "garbage k=5 was a leading config, but its greedy answers are unsound" in study.output.stdout
     assert "100% of its greedy answers equal the baseline's" in study.output.stdout
 
 

@@ -41,6 +41,11 @@ def study_caveats(study: Study) -> list[str]:
         caveats.append("The engine did not report its version.")
     if lost := unmeasured_text(study.trials):
         caveats.append(lost)
+    caveats += [
+        f"{config_label(trial.speculative_config)} was a leading config, but {trial.reason}."
+        for trial in study.trials
+        if trial.state == "disqualified" and trial.fidelity and trial.fidelity.scored
+    ]
     caveats += _trial_caveats(study, baseline, known=[])
     if (featured := study.featured) and featured is not baseline:
         prefix = config_label(featured.speculative_config)
