@@ -41,10 +41,12 @@ def test_only_the_drafters_and_depths_that_fit_are_written(workspace, vllm):
     write_model(workspace.folder / "head", EAGLE3)
     write_model(workspace.folder / "foreign", DRAFT | {"vocab_size": 999})
     (workspace.folder / "studies").mkdir()
-    arguments = ["--trace", workspace.trace(rows(2000, gap_s=0.5)), "--draft", "head", "--draft", "foreign"]
+    workspace.trace(rows(2000, gap_s=0.5))
+    arguments = ["--trace", "tr*.jsonl", "--replicas", 2, "--draft", "head", "--draft", "foreign"]
     done = workspace.run("init", "my model", *arguments, "-o", "studies/a.yaml")
     study = written(workspace, "studies/a.yaml")
     assert [entry["method"] for entry in study["search_space"]] == ["eagle3", "mtp", "ngram", "suffix"]
+    assert study["trace"] == {"path": str(workspace.folder / "tr*.jsonl"), "replicas": 2}
     assert study["search_space"][1]["num_speculative_tokens"] == [1, 2, 4]
     assert "Left out draft_model foreign k=1-6: its vocabulary has 999 tokens" in done.stderr
     assert [load["name"] for load in study["loads"]] == ["low", "medium", "peak", "capacity"]

@@ -10,6 +10,7 @@ import typer
 
 from tuner.cli.options import AsJson
 from tuner.cli.run import named_cluster
+from tuner.cli.trace_options import TraceOptions, with_trace_options
 from tuner.errors import InputError
 
 _STUDY = Path("study.yaml")
@@ -27,9 +28,10 @@ VllmVersion = Annotated[
 ]
 
 
+@with_trace_options
 def init(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="The model that you serve: a hub id or a folder.")],
-    trace: Annotated[Path, typer.Option("--trace", metavar="FILE", help="Your traffic.")],
+    trace: Annotated[str, typer.Option("--trace", metavar="FILE", help="Your traffic: a file or a glob.")],
     serve: Annotated[
         str | None, typer.Option(metavar="COMMAND", help="Your `vllm serve` command line, in quotes.")
     ] = None,
@@ -37,12 +39,13 @@ def init(
     draft: Annotated[
         list[str] | None, typer.Option(metavar="MODEL", help="A draft model or head to try; may be repeated.")
     ] = None,
-    replicas: Annotated[int, typer.Option(metavar="N", min=1, help="How many replicas served the trace.")] = 1,
     starts: Annotated[int, typer.Option(metavar="N", min=2, help="The budget of server starts.")] = 24,
     minutes: Annotated[int | None, typer.Option(metavar="N", min=1, help="The budget of time.")] = None,
     vllm_version: VllmVersion = None,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="Where to write.")] = _STUDY,
     as_json: AsJson = False,
+    *,
+    options: TraceOptions,
 ) -> None:
     """Write a study file for a model and a trace."""
     from tuner.cli.output import plain, print_json, say
@@ -50,7 +53,6 @@ def init(
     from tuner.plan.serve_command import Served, from_serving
     from tuner.plan.starter import starter
     from tuner.study.schema import Budget
-    from tuner.study.trace_source import TraceSource
 
     if os.path.lexists(output):
         raise InputError(f"{output} exists already; remove it, or name another file with --output")
@@ -61,7 +63,7 @@ def init(
         served = from_serving(model, serve, config)
     study = starter(
         model,
-        TraceSource(path=str(trace), replicas=replicas),
+        options.source(trace),
         served,
         folder=output.absolute().parent,
         drafts=draft or [],

@@ -71,20 +71,22 @@ def starter(
         checker = Checker(spec, Deployment(spec.engine.args, Path.cwd()), site, trace)
     except PlacedError as error:
         message = str(error).removesuffix("; the path is relative to the study")
-        raise InputError(f"{_PLACES[str(error.place[0])]}: {message}") from None
+        flag = "--prompts" if error.place[-1] == "prompts" else _PLACES[str(error.place[0])]
+        raise InputError(f"{flag}: {message}") from None
     space, left_out = starter_space(model, checker, drafts, served.speculative_config)
     if not space:
         raise InputError(f"no drafter fits, so no study was written. {left_out[-1]}")
     notes = [*served.notes, *trace.notes, *(f"Left out {each}" for each in left_out)]
     if unread := checker.drafters.target_finding:
         notes.append(f"Drafters were chosen by the model's name alone, since spectune {unread.message}.")
-    trace_keys = source.model_dump(mode="json", exclude_defaults=True) | {"path": _reachable(source.path, folder)}
+    trace_keys = source.model_dump(mode="json", exclude_defaults=True)
+    trace_keys |= {key: _anchored(trace_keys[key], folder) for key in ("path", "prompts") if key in trace_keys}
     lines = [
         "# Check with `spectune check`, then start with `spectune run`. docs/study-file.md describes each key.",
         f"name: {_flow(name)}",
         f"model: {_flow(_reachable(model, folder))}",
         *_engine_lines(spec.engine, folder),
-        "# If several replicas served this trace, `replicas: N` replays the share of one.",
+        "# `replicas: N` replays one replica's share of the traffic. docs/traces.md has the other keys.",
         f"trace: {_flow(trace_keys)}",
         *_goal_lines(trace.requests),
         "# Each entry is a --speculative-config; a list is a choice, and {min, max} a range.",
@@ -135,8 +137,12 @@ def _small_loads(requests: list[Request]) -> list[Load]:
 
 
 def _reachable(path: str, folder: Path) -> str:
-    moved = os.path.exists(path) and folder.resolve() != Path.cwd()
-    return str(Path(path).absolute()) if moved else path
+    """For a word that may be a path, or a name."""
+    return _anchored(path, folder) if os.path.exists(path) else path
+
+
+def _anchored(path: str, folder: Path) -> str:
+    return path if folder.resolve() == Path.cwd() else str(Path(os.path.expanduser(path)).absolute())
 
 
 def _list(key: str, entries: list[dict[str, Any]]) -> list[str]:
