@@ -34,6 +34,7 @@ bench: $(READY)
 
 bench-vllm: $(READY)
 	$(BIN)/python -m benchmarks.agreement
+	$(BIN)/python -m benchmarks.guided_and_grid
 
 lock: $(READY)
 	$(BIN)/uv pip compile --quiet pyproject.toml --group dev --universal --python-version 3.11 \

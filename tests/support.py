@@ -82,7 +82,9 @@ class Workspace:
     def run(self, *arguments, status=0):
         command = [*self.command, *map(str, arguments)]
         done = subprocess.run(command, cwd=self.folder, env=self.env, capture_output=True, text=True)
-        assert done.returncode == status, done.stdout[-3000:] + done.stderr[-3000:]
+        assert done.returncode in (status if isinstance(status, tuple) else (status,)), (
+            done.stdout[-3000:] + done.stderr[-3000:]
+        )
         assert "Traceback" not in done.stderr, done.stderr
         return done
 

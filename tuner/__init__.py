@@ -1,1 +1,1 @@
-"""spectune. Its public interface is the command line and the formats in docs/; no Python name is public."""
+"""spectune. Its one public Python name is `tuner.capture.Middleware`."""
