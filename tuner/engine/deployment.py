@@ -73,7 +73,7 @@ class Deployment:
 
 def config_arguments(path: Path) -> list[str]:
     """The flags that vLLM makes of a `--config` file."""
-    document = read_document(path, lambda _place: "data")
+    document = read_document(path, lambda _place: False)
     if not isinstance(document.data, dict):
         raise document.error((), "a vLLM config file is a mapping of flags, such as `max-model-len: 8192`")
     args = []
