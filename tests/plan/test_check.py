@@ -69,7 +69,8 @@ def test_run_skips_what_the_workers_version_or_the_models_refuse(workspace, clus
         # Behind a wrapper, only the worker can tell the version.
         engine={"command": ["sh", "-c", f'exec {shlex.join([SIMULATOR[0], "-m"])} tuner."sim" "$@"', "-"]},
         search_space=[foreign_draft(workspace), {"method": ["dfly", "ngram"], "num_speculative_tokens": 4}],
-        budget={"starts": 2},
+        # Nothing can win, so no start goes to a confirmation.
+        objective={"min_gain": 100},
     )
     done = workspace.run("run", study, "--ray-address", address)
     assert "Skipped dfly k=4: `dfly` needs vLLM 0.35 or later" in done.stderr

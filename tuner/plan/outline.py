@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 from tuner.plan.check import Check
 from tuner.plan.loads import Schedule
+from tuner.search.budget import CONFIRMATION_STARTS
 from tuner.study.schema import StudySpec
 from tuner.study.wording import counted
 
 _START_S = 120
 _SIMULATED_START_S = 2
-_CONFIRMATION_STARTS = 2
 _GUIDED_STARTS_PER_DRAFTER = 2
 
 
@@ -56,5 +56,5 @@ def outline(spec: StudySpec, schedule: Schedule, check: Check, *, simulated: boo
     if spec.strategy == "guided":
         wanted = min(wanted, _GUIDED_STARTS_PER_DRAFTER * len({candidate.drafter for candidate in check.usable}))
     # A budget too small for both goes to the search.
-    confirmation = _CONFIRMATION_STARTS if wanted and affordable >= 2 + _CONFIRMATION_STARTS else 0
+    confirmation = CONFIRMATION_STARTS if wanted and affordable >= 2 + CONFIRMATION_STARTS else 0
     return Outline(len(check.usable), min(wanted, affordable - 1 - confirmation), confirmation, start_s, loads_s)
