@@ -94,7 +94,7 @@ def test_every_process_draws_the_same_requests_and_a_pipe_will_do(workspace):
     ("arguments", "message"),
     [
         (["inspect", "gone.*"], "gone.*: cannot be read"),
-        (["inspect", "t", "--time-unit", "h"], "--time-unit: must be 's', 'ms', 'us' or 'ns', not `h`"),
+        (["inspect", "t", "--time-unit", "h"], "--time-unit: must be 's', 'ms', 'us', 'ns' or 'days', not `h`"),
         (["inspect", "t", "--column", "promt=a"], "--column: unknown field `promt`; did you mean `prompt`?"),
         (["inspect", "t", "--only-tag", "sql"], "--only-tag: write `sql` as KEY=VALUE"),
         (["convert", "t"], "set `trace.prompts` (--prompts)"),

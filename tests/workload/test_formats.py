@@ -148,6 +148,7 @@ def test_otlp_spans_in_each_spelling(tmp_path):
     inference = {"llm.input_messages.0.message.role": "user", "llm.input_messages.0.message.content": "c"}
     spans = [
         span(2_001_000, older),
+        span(0, current | {"gen_ai.request.top_p": "high"}),
         span(0, current),
         span(3_000_000, inference | {"openinference.span.kind": "LLM"}),
         span(0, current | {"gen_ai.operation.name": "invoke_agent"}),
@@ -171,7 +172,7 @@ def test_otlp_spans_in_each_spelling(tmp_path):
     }
     assert third["body"] == {"messages": [user("c")]}
     figures = inspected(path)
-    assert (figures["rows"], figures["dropped"]) == (6, {"embeddings": 1, "failed": 1, "truncated": 1})
+    assert (figures["rows"], figures["dropped"]) == (7, {"malformed": 1, "embeddings": 1, "failed": 1, "truncated": 1})
     assert (figures["concurrency"]["peak"], figures["concurrency"]["estimated"]) == (3, False)
 
 

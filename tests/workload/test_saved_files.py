@@ -46,6 +46,8 @@ SAVED = {
     "letter case": CLEAN.replace(HEADER, "TIME, Prompt Tokens, outputTokens\n"),
     "joined files": CLEAN.replace("1.25", "\ufeff" + HEADER + "1.25"),
     "comment": CLEAN + "# exported today",
+    "dashes under the header": CLEAN.replace(HEADER, HEADER + "-,-,-\n"),
+    "pasted": f"```csv\n{CLEAN}```\n",
     "trailing commas": CLEAN.replace("\n", ",\n"),
 }
 
@@ -75,6 +77,18 @@ def test_a_table(tmp_path, name):
 )
 def test_dates(tmp_path, first, second):
     assert facts(write(tmp_path, f'{HEADER}"{first}",1,1\n"{second}",1,1\n'))[1] == 90
+
+
+def test_a_spreadsheets_day_numbers_take_an_option(tmp_path):
+    path = write(tmp_path, HEADER + "46093.5,1,1\n46093.75,1,1\n")
+    assert "line 2: `time` is 46093.5, which may be seconds or a spreadsheet's date" in refusal(path)
+    assert [facts(path, time_unit=unit)[1] for unit in ("s", "days")] == [0.25, 21_600]
+
+
+def test_an_empty_cell_is_said(tmp_path):
+    figures = inspected(write(tmp_path, CLEAN + "2,n/a,1\n,1,1\n"))
+    assert (figures["requests"], figures["dropped"]) == (4, {"no_time": 1})
+    assert "The prompt's or the output's length is missing for 1 request." in figures["notes"]
 
 
 def test_an_ambiguous_date_takes_an_option(tmp_path):
@@ -128,12 +142,13 @@ RECORDS = [{"time": n / 8, "body": chat(f'é 😀 "{n}" ]}},' * n + "."), "tags"
     [
         lines(RECORDS).replace("\n", "\r\n").encode("utf-16"),
         gzip.compress(lines(RECORDS).encode()),
+        "# exported today\n" + lines(RECORDS),
         json.dumps(RECORDS),
         json.dumps(RECORDS, indent=2, ensure_ascii=False).replace("\n", "\r\n"),
         "\n".join(json.dumps(record, indent=1) for record in RECORDS),
         lines({key.title(): value for key, value in record.items()} for record in reversed(RECORDS)),
     ],
-    ids=["utf-16", "gzip", "array", "indented array", "indented objects", "other case and order"],
+    ids=["utf-16", "gzip", "comment", "array", "indented array", "indented objects", "other case and order"],
 )
 def test_json_has_one_digest_however_it_is_saved(tmp_path, small_chunks, content):
     trace = loaded(write(tmp_path, content))

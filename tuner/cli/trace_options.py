@@ -24,7 +24,7 @@ _OPTIONS = {
     "prompts": ("--prompts", "FILE", "Real prompts for a trace that has only lengths and arrivals."),
     "format": ("--format", "NAME", "The trace's format. Default: detected."),
     "columns": ("--column", "FIELD=NAME", "A table's column, like prompt=question; may be repeated."),
-    "time_unit": ("--time-unit", "UNIT", "s, ms, us or ns, where times are numbers."),
+    "time_unit": ("--time-unit", "UNIT", "s, ms, us, ns or days, where times are numbers."),
     "date_order": ("--date-order", "ORDER", "dmy, mdy or ymd, for dates like 01/02/26."),
     "only_model": ("--only-model", "NAME", "Keep the requests for this model."),
     "only_tags": ("--only-tag", "KEY=VALUE", "Keep the requests with this tag; may be repeated."),

@@ -62,6 +62,8 @@ def read_document(
         fix = "check the indentation (spaces, no tabs), brackets and quotes"
         if "\xa0" in text:
             fix = "replace the no-break spaces, which come from pasting, with plain ones"
+        elif "'`'" in str(error.problem):
+            fix = "remove the backticks, which come from pasting"
         raise InputError(f"{path}, line {line}: not valid YAML: {error.problem}{context}; {fix}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise InputError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None

@@ -24,7 +24,7 @@ Format = Literal[
     "bailian",
     "table",
 ]
-TimeUnit = Literal["s", "ms", "us", "ns"]
+TimeUnit = Literal["s", "ms", "us", "ns", "days"]
 DateOrder = Literal["dmy", "mdy", "ymd"]
 
 COLUMN_FIELDS = (

@@ -24,7 +24,7 @@ from tuner.workload.formats.detect import (
     json_format,
     table_format,
 )
-from tuner.workload.formats.record import Record, first, folded
+from tuner.workload.formats.record import ODD_SHAPES, Record, first, folded, malformed
 from tuner.workload.formats.vllm_log import SIGNS, VllmLog
 from tuner.workload.importing_tables import add_table, json_table
 from tuner.workload.scan import Scan
@@ -82,7 +82,7 @@ def _add_file(scan: Scan, path: Path, log: VllmLog) -> None:
     name = _format(opened, source)
     if name != BATCH_OUTPUT:
         if scan.format is None:
-            scan.format, scan.clock = name, Clock(source, USUAL_UNITS.get(name, "s"), strict=name == "native")
+            scan.format, scan.clock = name, Clock(source, USUAL_UNITS.get(name), strict=name == "native")
         elif scan.format != name:
             raise InputError(f"{path}: this is {name}, but the files before it are {scan.format}; narrow the glob")
     if name == "vllm_log" and not isinstance(opened, Table):
@@ -125,18 +125,18 @@ def _add_objects(scan: Scan, path: Path, name: str, values: Values) -> None:
                         raise ValueError(row.problem)
                     scan.count_dropped("truncated")
                     continue
-                for record in read(row, reading):
-                    record.line = line
-                    records.append(record)
+                found = list(read(row, reading))
             except RecursionError:
                 raise LineError(line, TOO_DEEP) from None
-            # Other tools' logs hold any shape at any place, and one odd row must not block the rest.
-            except (ValueError, TypeError, AttributeError, LookupError, OverflowError) as error:
-                problem = str(error) if type(error) is ValueError else f"the row is not shaped as in {name}"
+            except ODD_SHAPES as error:
+                found = [malformed(error)]
                 if name == "native":
-                    raise LineError(line, problem) from None
-                scan.count_dropped("malformed")
-                scan.first_malformed = scan.first_malformed or f"{path}, line {line}: {problem}"
+                    raise LineError(line, found[0].problem) from None
+            for record in found:
+                record.line = line
+                records.append(record)
+                if record.problem and not scan.first_malformed:
+                    scan.first_malformed = f"{path}, line {line}: {record.problem}"
         scan.add_records(records, [record.line for record in records])
 
 

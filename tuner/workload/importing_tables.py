@@ -35,7 +35,7 @@ def add_table(scan: Scan, path: Path, table: Table) -> None:
     if scan.format == "table":
         _note_columns(scan, table.names, columns)
     if "time" in columns and scan.clock.unit is None:
-        unit = named_unit(columns["time"]) or USUAL_UNITS.get(scan.format or "", "s")
+        unit = named_unit(columns["time"]) or USUAL_UNITS.get(scan.format or "")
         scan.clock = Clock(scan.source, unit, name=columns["time"], semicolons=table.semicolons)
     if not scan.needs_sessions:
         columns.pop("session", None)

@@ -10,27 +10,29 @@ from tuner.workload.files.cells import Array, Column, LineError, Lines, as_list,
 from tuner.workload.files.dates import UNZONED, ZONED, AmbiguousDateError, Dates, is_compact_date, iso_seconds
 from tuner.workload.files.numbers import Numbers, is_number
 
-UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
+UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds", "days": "days"}
 
-_PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
+_PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9, "days": 1 / 86_400}
 _NUMBER, _MISSING = "a number", "missing"
 # As seconds this is the year 5138; as milliseconds, 1973.
 _TOO_LATE = 1e11
 _RECENT = (1e9, 4e9)
+# The years 2010 to 2050, as a spreadsheet writes a date whose cell has lost its format.
+_SERIAL_DAYS = (40_179, 54_789)
 
 
 class Clock:
     def __init__(
         self,
         source: TraceSource,
-        usual_unit: str = "s",
+        usual_unit: str | None = None,
         *,
         name: str = "time",
         strict: bool = False,
         semicolons: bool = False,
     ) -> None:
         """A strict clock wants a time in every row or in none, and takes no unit from the size of the numbers."""
-        self._unit: str | None = source.time_unit or (usual_unit if strict else None)
+        self._unit: str | None = source.time_unit or ("s" if strict else None)
         self._usual_unit, self._name, self._strict = usual_unit, name, strict
         self._numbers = Numbers(name, semicolons=semicolons)
         self._kind: str | None = None
@@ -67,9 +69,7 @@ class Clock:
             self._read(as_list(column)[lines.index(error.line)], error.line)
             raise
         if self._unit is None:
-            first = numbers[np.isfinite(numbers)][0]
-            recent = (unit for unit, scale in _PER_SECOND.items() if _RECENT[0] <= first / scale < _RECENT[1])
-            self._unit = next(recent, self._usual_unit)
+            self._unit = self._likely_unit(numbers[np.isfinite(numbers)])
         seconds = numbers / _PER_SECOND[self._unit]
         if (late := np.abs(seconds) >= _TOO_LATE).any():
             place = int(late.argmax())
@@ -77,6 +77,16 @@ class Clock:
             fix = f"give {UNITS[self._unit]} in every row, or set {setting('time_unit')}"
             raise LineError(lines[place], f"`{self._name}` is {numbers[place]:.16g}, which looks like {looks}; {fix}")
         return seconds
+
+    def _likely_unit(self, numbers: Array) -> str:
+        for unit in ("s", "ms", "us", "ns"):
+            if _RECENT[0] <= numbers[0] / _PER_SECOND[unit] < _RECENT[1]:
+                return unit
+        could_be_days = _SERIAL_DAYS[0] <= numbers.min() and numbers.max() < _SERIAL_DAYS[1] and (numbers % 1).any()
+        if could_be_days and self._usual_unit is None:
+            problem = f"`{self._name}` is {numbers[0]:.12g}, which may be seconds or a spreadsheet's date"
+            raise LineError(self._first_line, f"{problem}; set {setting('time_unit')} to s or days")
+        return self._usual_unit or "s"
 
     def _from_dates(self, column: Column, lines: Lines) -> Array:
         if not isinstance(column, list) and not column.null_count and self._kind in (ZONED, UNZONED):

@@ -66,7 +66,7 @@ def _plain_block(block: bytes, header: Header, places: dict[str, int]) -> dict[s
     import pyarrow
     from pyarrow import csv as arrow_csv
 
-    if b'"' in block or b"#" in block or header.text in block:
+    if block.startswith(b"-") or any(odd in block for odd in (b'"', b"#", b"`", b"\n-", header.text)):
         return None
     names = [str(place) for place in range(len(header.names))]
     try:
@@ -101,8 +101,8 @@ def _any_rows(
     rows: list[list[str]] = []
     try:
         for row in reader:
-            text = "".join(row).strip(" \t\x1a\xa0")
-            is_comment = len(row) < width and text.startswith("#")
+            text = "".join(row).strip(" \t\x1a\xa0-")
+            is_comment = len(row) < width and text.startswith(("#", "```"))
             if text and not is_comment and not _repeats(row, header):
                 if len(row) < width and any(header.names[len(row) :]):
                     notes["Some rows have fewer cells than the header, and the missing ones count as empty."] = None

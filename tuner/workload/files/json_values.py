@@ -25,6 +25,7 @@ _OBJECTS = msgspec.json.Decoder(dict)
 _LENIENT = json.JSONDecoder(parse_constant=lambda _: None)
 _SEPARATORS = re.compile(r"[\s,\ufeff\x1a]*")
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_REMARKS = (b"#", b"//", b"```")
 _LONGEST_TOKEN = 16
 
 
@@ -45,7 +46,7 @@ def line_values(blocks: Iterable[tuple[int, bytes]], typed: msgspec.json.Decoder
             yield range(first, first + len(values)), values
             continue
         stripped = (line.removeprefix(codecs.BOM_UTF8).strip(b" \t\0\x1a") for line in block.split(b"\n"))
-        lines = {number: line for number, line in enumerate(stripped, start=first) if line}
+        lines = {number: line for number, line in enumerate(stripped, start=first) if line and not line.startswith(_REMARKS)}
         if lines:
             yield list(lines), [_line_value(line, n, not block.endswith(b"\n")) for n, line in lines.items()]
 

@@ -74,10 +74,11 @@ def open_file(
     if start.startswith(b"{"):
         return _json(line_values(blocks), blocks)
     header = find_header(head, known_names)
-    if not (header and header.known and header.line == 1):
+    is_table = header and (header.known > 1 or (header.known and header.line == 1))
+    if not (header and is_table) or header.text.startswith(b"{") or log_signs.search(str(header.text)):
         if log_signs.search(head.decode(errors="replace")):
             return Log(blocks)
-        if _OBJECT_LINE.search(head[:4096]) and not (header and header.known > 1):
+        if _OBJECT_LINE.search(head[:4096]):
             return _json(line_values(blocks), blocks)
     if start[:100].lower().startswith((b"<!doctype html", b"<html")):
         raise InputError(f"{path}: this is a web page, not a trace; download the raw file")

@@ -21,7 +21,7 @@ READERS: dict[str, Callable[[Row, Reading], Iterable[Record]]] = {
     "aiperf": aiperf.records,
 }
 """The formats that are read a row at a time. All others but `vllm_log` are tables."""
-USUAL_UNITS = {"mooncake": "ms", "aiperf": "ms", "otel": "ns"}
+USUAL_UNITS = {"burstgpt": "s", "bailian": "s", "vllm_log": "s", "mooncake": "ms", "aiperf": "ms", "otel": "ns"}
 TELLING_NAMES = frozenset({"calltype", "traceid", "conversations", "turns", "questionid", "attributes"})
 LOG_MESSAGE = ("message", "msg", "log")
 

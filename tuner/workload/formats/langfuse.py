@@ -6,6 +6,8 @@ from tuner.workload.files.json_values import embedded
 from tuner.workload.formats.messages import answer_text, chat_body, sampling
 from tuner.workload.formats.record import (
     UNKNOWN,
+    ODD_SHAPES,
+    malformed,
     DroppedError,
     Reading,
     Record,
@@ -26,7 +28,10 @@ def records(row: Row, reading: Reading) -> Iterator[Record]:
     for observation in map(folded, row["observations"]) if "observations" in row else [row]:
         kind = str(observation.get("type", "")).upper()
         if kind in ("GENERATION", "EMBEDDING"):
-            yield _record(observation, trace, kind)
+            try:
+                yield _record(observation, trace, kind)
+            except ODD_SHAPES as error:
+                yield malformed(error)
         else:
             reading.other_records += 1
 

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from tuner.workload.files.cells import is_blank
 from tuner.workload.files.json_values import embedded
 from tuner.workload.formats.record import UNKNOWN, DroppedError, Record, Row, count, first, require_unredacted
 
@@ -59,7 +60,7 @@ def sampling(parameters: Any) -> Row:
     fields: Row = sampling(parameters.get("extra_body"))
     for key, value in parameters.items():
         key = _SPELLINGS.get(key, key)
-        if value is None or value in ("", "None", "null"):
+        if is_blank(value) and (value != "none" or key not in _AS_THEY_ARE):
             continue
         if key in _NUMBERS:
             fields[key] = float(value) if isinstance(value, str) else value

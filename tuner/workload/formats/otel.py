@@ -5,7 +5,7 @@ from typing import Any
 
 from tuner.workload.files.json_values import embedded
 from tuner.workload.formats.messages import answer_text, chat_body, sampling
-from tuner.workload.formats.record import DroppedError, Reading, Record, Row, count, first, folded, label, tags_of
+from tuner.workload.formats.record import ODD_SHAPES, malformed, DroppedError, Reading, Record, Row, count, first, folded, label, tags_of
 
 _OPERATIONS = ("chat", "text_completion", "completion", "generate_content", "llm")
 _PROMPT_TOKENS = ("gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens", "llm.token_count.prompt")
@@ -25,7 +25,10 @@ def records(row: Row, reading: Reading) -> Iterator[Record]:
         operation = str(named or "").lower()
         unnamed_call = not named and any(key.startswith((*_PROMPT_TOKENS, *_MODEL, *_INPUT)) for key in attributes)
         if operation in _OPERATIONS or "embed" in operation or unnamed_call:
-            yield _record(span, attributes, resource, operation)
+            try:
+                yield _record(span, attributes, resource, operation)
+            except ODD_SHAPES as error:
+                yield malformed(error)
         else:
             reading.other_records += 1
 

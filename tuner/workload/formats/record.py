@@ -16,6 +16,8 @@ Tags = tuple[tuple[str, str], ...]
 
 CHARACTERS_PER_TOKEN = 4
 UNKNOWN = -1
+# Other tools' logs hold any shape at any place, and one odd record must not block the rest.
+ODD_SHAPES = (ValueError, TypeError, AttributeError, LookupError, OverflowError)
 
 _NUMBER_KEYS = frozenset({"temperature", "top_p", "max_tokens", "max_completion_tokens", "n"})
 _GRAMMARS = frozenset({"structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"})
@@ -44,6 +46,8 @@ class Record(Struct, gc=False):
     characters: int = UNKNOWN
     temperature: float | None = None
     structured: bool = False
+    problem: str = ""
+    """Why it is malformed."""
 
     def set_body(self, body: Row) -> None:
         """Raises ValueError for what is no request."""
@@ -89,6 +93,11 @@ class Reading:
         """The ids in data sets repeat, so conversations are numbered instead."""
         self.conversations += 1
         return f"conversation-{self.conversations}"
+
+
+def malformed(error: Exception) -> Record:
+    problem = str(error) if type(error) is ValueError else "the record is not shaped as its format says"
+    return Record(drop="malformed", problem=problem)
 
 
 def folded(row: Any) -> Row:

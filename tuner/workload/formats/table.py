@@ -1,6 +1,7 @@
 """Rows of named fields, from CSV, Parquet or JSON: a user's own table, Azure, BurstGPT, Mooncake and Bailian."""
 
 import math
+import unicodedata
 from collections.abc import Callable
 from typing import Any
 
@@ -95,7 +96,7 @@ def labelled(column: Column, read: Callable[[Any], Any]) -> Labelled:
 
 
 def cell_label(value: Any) -> str | None:
-    return None if is_blank(value) else str(value).strip()
+    return None if is_blank(value) else unicodedata.normalize("NFKC", str(value)).strip()
 
 
 def _tag_reader(field: str) -> Callable[[Any], Tags]:
