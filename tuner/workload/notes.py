@@ -27,7 +27,9 @@ def reading_notes(scan: Scan) -> list[str]:
         notes.append(f"No request was found for {counted(len(scan.reading.batch_outputs), 'row')} of batch output.")
     if scan.clock.unit and (scan.format != "native" or scan.source.time_unit or scan.clock.dates.order):
         notes.append(_time_note(scan))
-    unstated = scan.requests.count(lambda b: (b["characters"] < 0) & ((b["prompt_tokens"] < 0) | (b["output_tokens"] < 0)))
+    unstated = scan.requests.count(
+        lambda b: (b["characters"] < 0) & ((b["prompt_tokens"] < 0) | (b["output_tokens"] < 0))
+    )
     if unstated and scan.tokens:
         notes.append(f"The prompt's or the output's length is missing for {counted(unstated, 'request')}.")
     # No tokenizer makes over three tokens of a character, and a template adds a few dozen.

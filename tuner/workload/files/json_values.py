@@ -46,7 +46,9 @@ def line_values(blocks: Iterable[tuple[int, bytes]], typed: msgspec.json.Decoder
             yield range(first, first + len(values)), values
             continue
         stripped = (line.removeprefix(codecs.BOM_UTF8).strip(b" \t\0\x1a") for line in block.split(b"\n"))
-        lines = {number: line for number, line in enumerate(stripped, start=first) if line and not line.startswith(_REMARKS)}
+        lines = {
+            number: line for number, line in enumerate(stripped, start=first) if line and not line.startswith(_REMARKS)
+        }
         if lines:
             yield list(lines), [_line_value(line, n, not block.endswith(b"\n")) for n, line in lines.items()]
 

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from tuner.workload.files.json_values import embedded
 from tuner.workload.formats.messages import answer_text, chat_body, sampling
 from tuner.workload.formats.record import (
-    UNKNOWN,
     ODD_SHAPES,
-    malformed,
+    UNKNOWN,
     DroppedError,
     Reading,
     Record,
@@ -16,6 +15,7 @@ from tuner.workload.formats.record import (
     first,
     folded,
     label,
+    malformed,
     tags_of,
 )
 

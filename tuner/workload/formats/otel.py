@@ -5,7 +5,19 @@ from typing import Any
 
 from tuner.workload.files.json_values import embedded
 from tuner.workload.formats.messages import answer_text, chat_body, sampling
-from tuner.workload.formats.record import ODD_SHAPES, malformed, DroppedError, Reading, Record, Row, count, first, folded, label, tags_of
+from tuner.workload.formats.record import (
+    ODD_SHAPES,
+    DroppedError,
+    Reading,
+    Record,
+    Row,
+    count,
+    first,
+    folded,
+    label,
+    malformed,
+    tags_of,
+)
 
 _OPERATIONS = ("chat", "text_completion", "completion", "generate_content", "llm")
 _PROMPT_TOKENS = ("gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens", "llm.token_count.prompt")
