@@ -1,5 +1,6 @@
 """The middleware under uvicorn."""
 
+import asyncio
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from tests.capture.support import ask, read_rows, wait_for_rows
 from tests.contract.server import CHAT, Server, eventually
 from tests.replay.wire import WHOLE
 from tests.support import ROOT, chat
+from tuner.capture import middleware
 
 
 @pytest.fixture
@@ -84,3 +86,18 @@ def test_a_bad_setting_turns_off_the_recording_and_not_the_server(serve, tmp_pat
     assert ask(server.port, chat("a")) == (200, b"".join(WHOLE))
     assert message in server.log
     assert not out.exists()
+
+
+def test_any_failure_to_start_leaves_the_server_serving(monkeypatch, capsys):
+    def no_threads(*_):
+        raise RuntimeError("can't start new thread")
+
+    async def app(scope, receive, send):
+        served.append(scope["path"])
+
+    served = []
+    monkeypatch.setenv("SPECTUNE_CAPTURE_OUT", "unused.jsonl")
+    monkeypatch.setattr(middleware, "Recorder", no_threads)
+    asyncio.run(middleware.Middleware(app)({"type": "http", "path": CHAT}, None, None))
+    assert served == [CHAT]
+    assert "Nothing is recorded: can't start new thread" in capsys.readouterr().err

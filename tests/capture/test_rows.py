@@ -56,6 +56,7 @@ TOOLS = [
 CALLS = [{"function": {"name": "find", "arguments": '{"a": 1}'}}, {"function": {"name": "open", "arguments": "{}"}}]
 TOOLS_TEXT = {"text": 'Let me look.\nWait.\nfind\n{"a": 1}\nopen\n{}'}
 TWO = [chunk(2, index=1, content="other"), chunk(1, content="a"), chunk(3, "stop", content="b"), chunk(4, "stop", 1)]
+ECHO, STARTED = {"echo": True}, {"role": "assistant", "content": "Once"}
 NO_FINISH = {"error": "the stream ended without a finish reason"}
 
 
@@ -74,6 +75,8 @@ NO_FINISH = {"error": "the stream ended without a finish reason"}
             {"text": "a", "output_tokens": 2},
         ),
         ({"echo": True}, [whole({"text": "Once upon a time"})], {"text": " upon a time"}),
+        (ECHO | {"messages": [STARTED]}, [completion("Once upon")], {"text": " upon"}),
+        (ECHO | chat("Once"), [completion("Once upon")], {"text": "Once upon"}),
         ({"n": 2}, TWO[1:3], NO_FINISH),
         ({}, WHOLE[:2], NO_FINISH),
         ({}, [*WHOLE[:2], event({"error": {"message": "Once"}}), DONE], {"error": "the server sent an error"}),
@@ -107,6 +110,7 @@ def test_compressed_bodies():
         b'{"prompt": ""}',
         b'{"prompt": "a", "top_k": 1e999}',
         b'{"prompt": "a", "temperature": "warm"}',
+        b'{"prompt": "a", "max_tokens": 9223372036854775807}',
         b'{"prompt": "a", "x": %s}' % (b"[" * 99 + b"]" * 99),
         b"[" * 100_000,
     ],
@@ -216,3 +220,46 @@ def test_token_ids_are_recorded_only_without_masks():
     assert row({"prompt": [1, 2]})["body"] == {"prompt": [1, 2]}
     with pytest.raises(Skipped, match="token_ids"):
         row({"prompt": [1, 2]}, mask="email")
+
+
+def test_a_credential_in_a_tool_call_or_under_a_credential_field_is_masked_everywhere():
+    def calling(**arguments):
+        return {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": json.dumps(arguments)}}]}
+
+    messages = [{"role": "user", "content": "Try sesame-one, sesame-two, sesame-three"}, calling(password="sesame-one")]
+    body = {"messages": messages, "api_keys": {"search": "sesame-three", "short": "sesame"}}
+    recorded = row(body, whole({"message": calling(credentials={"pass": "sesame-two"})}))
+    assert "sesame" not in json.dumps(recorded)
+    masks = recorded["body"]["messages"][0]["content"].removeprefix("Try ").split(", ")
+    assert recorded["body"]["messages"][1] == calling(password=masks[0])
+    assert recorded["response"] == {"text": "f\n" + json.dumps({"credentials": {"pass": masks[1]}})}
+
+
+def test_free_form_data_is_masked_in_its_names_and_numbers_too():
+    data = {"role": "ann@example.com", "bob@example.com": 4111111111111111, "input_audio": {"a": "c@example.com"}}
+    called = {"role": "assistant", "tool_calls": [{"function": {"arguments": json.dumps(data | {"count": 2})}}]}
+    body = {"messages": [called], "metadata": data, "documents": [data], "chat_template_kwargs": data}
+    body = row(body, mask="email", mask_pattern=r"\d{16}")["body"]
+    assert not re.search("example|41111", json.dumps(body))
+    assert json.loads(body["messages"][0]["tool_calls"][0]["function"]["arguments"])["count"] == 2
+
+
+@pytest.mark.parametrize("form", [dict, json.dumps])
+def test_a_masked_schema_still_describes_the_same_answers(form):
+    def schema(description):
+        inner = {"type": "object", "properties": {"line2": {"type": "string", "maxLength": 80}}, "required": ["line2"]}
+        properties = {"metadata": inner, "password": {"type": "string"}, "to": {"$ref": "#/$defs/V2"}}
+        return {"description": description, "properties": properties, "$defs": {"V2": inner}}
+
+    def request(description):
+        tool = {"type": "function", "function": {"name": "f", "parameters": schema(description)}}
+        return chat("a string", tools=[tool], structured_outputs={"json": form(schema(description))})
+
+    mask = Masker(b"secret", (), (), set()).mask("masked", "7")
+    assert row(request("Room 7"), mask_pattern=r"\d+")["body"] == request(f"Room {mask}")
+
+
+def test_encoded_media_is_not_masked():
+    data = "0123abcd" * 8
+    parts = [{"image_url": {"url": f"data:image/png;name=a.png;base64,{data}"}}, {"image_embeds": data}]
+    assert row(body := chat(parts, prompt_embeds=[data]), mask="key")["body"] == body

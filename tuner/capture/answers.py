@@ -7,7 +7,7 @@ from tuner.replay.events import EventSplitter
 
 
 def read_answer(data: bytes, request: dict[str, Any], broken: str | None) -> dict[str, Any]:
-    """A row's `response`. `broken` says why the HTTP response did not reach its end, if it did not."""
+    """A row's `response`, and its tool calls' `arguments`. `broken` says why the HTTP response was cut, if it was."""
     answer = _Answer()
     streamed = not data.lstrip().startswith(b"{")
     events = EventSplitter().feed(data + (b"" if broken else b"\n\n")) if streamed else [data]
@@ -27,11 +27,19 @@ def read_answer(data: bytes, request: dict[str, Any], broken: str | None) -> dic
         answer.error = answer.error or broken or "the stream ended without a finish reason"
     if answer.error:
         return {"error": answer.error}
-    text, prompt = answer.text, request.get("prompt")
-    # An echoed prompt was not generated, and would look like perfect acceptance.
-    if request.get("echo") and prompt and isinstance(first := prompt[0] if isinstance(prompt, list) else prompt, str):
-        text = text.removeprefix(first)
-    return {"text": text} | answer.counts
+    return {"text": answer.text(_echo(request)), "arguments": answer.arguments} | answer.counts
+
+
+def _echo(request: dict[str, Any]) -> str:
+    """What vLLM puts before the answer. It was not generated, and would look like perfect acceptance."""
+    if not request.get("echo"):
+        return ""
+    if "messages" not in request:
+        first = prompt[0] if isinstance(prompt := request["prompt"], list) else prompt
+        return first if isinstance(first, str) else ""
+    last = request["messages"][-1]
+    continued = last["role"] == "assistant" or request.get("add_generation_prompt") is False
+    return content if continued and isinstance(content := last.get("content"), str) else ""
 
 
 class _Answer:
@@ -78,9 +86,13 @@ class _Answer:
             arguments.append(_text(function.get("arguments")))
 
     @property
-    def text(self) -> str:
+    def arguments(self) -> list[str]:
+        return ["".join(arguments) for _, arguments in self._calls.values()]
+
+    def text(self, echo: str) -> str:
         """All that the first choice generated, in that order."""
-        parts = (self._reasoning, self._content, *(part for call in self._calls.values() for part in call))
+        content = ["".join(self._content).removeprefix(echo)]
+        parts = (self._reasoning, content, *(part for call in self._calls.values() for part in call))
         return "\n".join(filter(None, map("".join, parts)))
 
     @property

@@ -3,7 +3,7 @@
 import hmac
 import json
 import re
-from typing import Any
+from typing import Any, Literal
 
 from tuner.capture.credentials import is_credential_field
 from tuner.capture.patterns import CREDENTIALS, OPTIONAL, Pattern
@@ -12,9 +12,19 @@ from tuner.capture.patterns import CREDENTIALS, OPTIONAL, Pattern
 _SHORTEST_CREDENTIAL = 8
 # An id this long could be a login token.
 _LONG_ID = 20
-_GRAMMAR = frozenset(("role", "type", "model", "tool_choice", "reasoning_effort", "detail", "format"))
-_FREE_FORM = frozenset(("arguments", "metadata"))
-_MEDIA = re.compile(r"data:[\w.+/-]{1,100};base64,[A-Za-z0-9+/=\r\n]*")
+
+Place = Literal["request", "schema", "data"]
+"""In `data`, names mean nothing to the server, and may be as private as values."""
+_SCHEMAS = ("parameters", "schema", "json", "guided_json", "structural_tag")
+_DATA = ("arguments", "metadata", "documents", "chat_template_kwargs")
+_BINARY = ("input_audio", "prompt_embeds", "image_embeds", "audio_embeds")
+_KEYWORDS = {
+    "request": ("role", "type", "model", "tool_choice", "reasoning_effort", "detail", "format"),
+    # The last three repeat a schema's own keys, which stay as they are.
+    "schema": ("type", "format", "$schema", "$ref", "required", "propertyName"),
+    "data": (),
+}
+_MEDIA = re.compile(r"data:[\w.+/;=-]{0,100};base64,[A-Za-z0-9+/=\r\n]*")
 
 
 class Masker:
@@ -51,30 +61,41 @@ class Masker:
                 done = end
         return "".join([*pieces, text[done:]])
 
-    def body(self, value: Any, name: str = "", *, free: bool = False) -> Any:
-        """A request that the server still accepts. Inside `free` data, names mean nothing to the server."""
-        if isinstance(value, dict):
-            if name == "input_audio":
+    def body(self, value: Any, name: str = "", place: Place = "request") -> Any:
+        """A request that the server still accepts."""
+        if place == "request":
+            if name in _BINARY:
                 return value
-            free = free or name in _FREE_FORM
-            return {self.text(key) if free else key: self.body(each, key, free=free) for key, each in value.items()}
+            place = "schema" if name in _SCHEMAS else "data" if name in _DATA else place
+            if place != "request" and isinstance(value, str):
+                return self._embedded(value, place)
+        # A schema only describes its `password`.
+        secret = is_credential_field(name) and (place != "schema" or isinstance(value, str))
+        if isinstance(value, dict):
+            return {
+                self.text(key) if place == "data" else key: self.body(each, name if secret else key, place)
+                for key, each in value.items()
+            }
         if isinstance(value, list):
-            return [self.body(each, name, free=free) for each in value]
+            return [self.body(each, name, place) for each in value]
+        if place == "data" and type(value) is int:
+            masked = self.body(str(value), name, place)
+            return value if masked == str(value) else masked
         if not (isinstance(value, str) and value):
             return value
-        if is_credential_field(name):
+        if secret:
             return self.mask("key", value)
         if name == "session_id":
             return self.identifier(value)
-        if (name in _GRAMMAR and not free and value not in self._literals) or _MEDIA.fullmatch(value):
+        if (name in _KEYWORDS[place] and value not in self._literals) or _MEDIA.fullmatch(value):
             return value
-        return self._arguments(value) if name == "arguments" and not free else self.text(value)
+        return self.text(value)
 
-    def _arguments(self, text: str) -> str:
-        """A tool call's arguments are JSON in a string, which vLLM parses."""
+    def _embedded(self, text: str, place: Place) -> str:
+        """JSON in a string, which vLLM parses: a tool call's arguments, or a schema."""
         try:
             parsed = json.loads(text)
-            masked = self.body(parsed, free=True)
+            masked = self.body(parsed, place=place)
         except (ValueError, RecursionError):
             return self.text(text)
         return text if masked == parsed else json.dumps(masked, ensure_ascii=False)

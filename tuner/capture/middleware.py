@@ -9,7 +9,6 @@ from typing import Any
 from tuner.capture.recorder import Recorder
 from tuner.capture.recording import CLIENT_LEFT, Recording, begin
 from tuner.capture.settings import from_environment
-from tuner.errors import SpectuneError
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
@@ -27,7 +26,7 @@ class Middleware:
         try:
             self._recorder = Recorder(from_environment(), _say)
             _say(f"Recording to {self._recorder.settings.out}.")
-        except SpectuneError as error:
+        except Exception as error:
             _say(f"Nothing is recorded: {error}")
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:

@@ -14,6 +14,7 @@ _TAG_PREFIX = "x-tag-"
 _NUMBERS = ("temperature", "top_p", "max_tokens", "max_completion_tokens", "n")
 _MAX_LINE_BYTES = 60 * 2**20
 _MAX_DEPTH = 60
+_MAX_NUMBER = 1e15
 
 
 class Rows:
@@ -26,11 +27,12 @@ class Rows:
         if (settings.masks or settings.patterns) and _has_token_ids(body):
             raise Skipped("token_ids")
         headers = [(name.decode("latin-1"), value.decode(errors="replace")) for name, value in exchange.headers]
-        credentials = credentials_of(headers, exchange.query.decode("latin-1"), body)
+        response = _response(exchange, body)
+        credentials = credentials_of(headers, exchange.query.decode("latin-1"), body, response.pop("arguments", []))
         masker = Masker(self._secret, settings.masks, settings.patterns, credentials)
         session = self._session(headers, body, masker)
         row = {"time": exchange.time, "body": masker.body(body)}
-        if response := _response(exchange, body):
+        if response:
             row["response"] = response | ({"text": masker.text(response["text"])} if "text" in response else {})
         if session:
             row["session"] = session
@@ -82,6 +84,8 @@ def _body(exchange: Exchange) -> dict[str, Any]:
             if body.get(key) is not None and type(body[key]) not in (int, float):
                 number = float(body[key])
                 body[key] = int(number) if number.is_integer() else number
+            if abs(body.get(key) or 0) > _MAX_NUMBER:
+                raise ValueError
     except (ValueError, TypeError, RecursionError):
         raise Skipped("not_a_request") from None
     return body
