@@ -81,6 +81,19 @@ def test_the_end_token_counts_unless_the_answer_was_cut(workspace, model):
     assert result["output_tokens"] == 17 + 16 + 17 + 16 + 16
 
 
+def test_counts_over_several_choices_are_not_taken_for_the_first_and_tools_get_a_note(workspace, model):
+    counted = {"text": words(100, 110), "prompt_tokens": 40, "output_tokens": 22}
+    records = [
+        row("w1", words(100, 110), response={"output_tokens": 22}, n=2, max_tokens=16),
+        {"body": {"prompt": ["w1", words(0, 37)]}, "response": counted},
+        row("w1", "w2", tools=[{"type": "function", "function": {"name": "f"}}]),
+    ]
+    result = workspace.json("estimate", workspace.trace(records), "--model", model, *ONE_CONFIG)
+    assert result["output_tokens"] == 11 + 11 + 2
+    assert not any("may be off" in note for note in result["notes"])
+    assert any("Tools are offered in 1 of 3 requests" in note for note in result["notes"])
+
+
 def test_suffix_learns_in_order_of_arrival(workspace, model):
     records = [row("w1", words(100, 120), task) | {"time": time} for task, time in (("later", 9), ("earlier", 1))]
     suffix = workspace.json("estimate", workspace.trace(records), "--model", model, *ONE_CONFIG)["estimates"][1]

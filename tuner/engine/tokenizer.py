@@ -54,7 +54,7 @@ class ModelTokenizer:
             }
             for index, encoded in zip(texts, self._encode(list(texts.values()), special), strict=True):
                 ids[index] = encoded
-        return ids
+        return list(map(_truncated, ids, bodies))
 
     def text_ids(self, texts: list[str]) -> list[list[int]]:
         """With no special token added at either end."""
@@ -149,6 +149,13 @@ def _special_tokens(config: dict[str, Any]) -> dict[str, str]:
     named = {key: value for key, value in config.items() if key.endswith("_token")}
     texts = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
     return {key: text for key, text in texts.items() if isinstance(text, str)}
+
+
+def _truncated(ids: list[int], body: dict[str, Any]) -> list[int]:
+    """-1 asks for the server's context length, which is not known here."""
+    if type(kept := body.get("truncate_prompt_tokens")) is not int or kept <= 0:
+        return ids
+    return ids[:kept] if body.get("truncation_side") == "right" else ids[-kept:]
 
 
 def _is_token_id(value: object) -> bool:

@@ -32,6 +32,7 @@ class Recorded:
         """The prompt and output tokens of each of `requests`."""
         self.skipped: Counter[str] = Counter()
         self._unlike_stated: Counter[str] = Counter()
+        self._with_tools = 0
 
     def exchanges(self) -> Iterator[list[Exchange]]:
         part: list[Request] = []
@@ -53,6 +54,11 @@ class Recorded:
             notes.append(f"Skipped {counted(count, 'request')} without an answer's text.")
         if count := self.skipped["refused_prompt"]:
             notes.append(f"Skipped {counted(count, 'request')} whose prompt cannot be rendered ({self.refusal}).")
+        if self._with_tools:
+            notes.append(
+                f"Tools are offered in {self._with_tools:,} of {counted(len(self.requests), 'request')}. A trace lacks "
+                "the markup that the model writes around a call, so for calls the figures and the bound can be too low."
+            )
         causes = {
             "prompt": "Images, another model or another chat template would explain it.",
             "answer": "Reasoning or tool calls that were not recorded, or another model, would explain it.",
@@ -78,11 +84,15 @@ class Recorded:
             if not prompt:
                 self.skipped["refused_prompt"] += 1
                 continue
-            if _ended_by_itself(body, len(answer), request.output_tokens):
+            # The trace counts over all prompts and choices, and only the first of each is replayed.
+            one_prompt = not _has_many_prompts(body)
+            stated_output = request.output_tokens if one_prompt and (body.get("n") or 1) == 1 else None
+            if _ended_by_itself(body, len(answer), stated_output):
                 # It costs a step like any other token. Its id cannot change the steps of its own request.
                 answer.append(self._tokenizer.eos_id or 0)
-            self._compare("prompt", len(prompt), request.prompt_tokens)
-            self._compare("answer", len(answer), request.output_tokens)
+            self._compare("prompt", len(prompt), request.prompt_tokens if one_prompt else None)
+            self._compare("answer", len(answer), stated_output)
+            self._with_tools += bool(body.get("tools")) and body.get("tool_choice") != "none"
             self.requests.append(request)
             self.lengths.append((len(prompt), len(answer)))
             exchanges.append((prompt, answer))
@@ -91,6 +101,10 @@ class Recorded:
     def _compare(self, part: str, tokens: int, stated: int | None) -> None:
         if stated and abs(tokens - stated) > max(_TOLERATED_TOKENS, _TOLERANCE * stated):
             self._unlike_stated[part] += 1
+
+
+def _has_many_prompts(body: dict[str, Any]) -> bool:
+    return isinstance(prompt := body.get("prompt"), list) and len(prompt) > 1 and isinstance(prompt[0], str | list)
 
 
 def _ended_by_itself(body: dict[str, Any], text_tokens: int, stated: int | None) -> bool:
