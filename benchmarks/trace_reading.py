@@ -67,11 +67,10 @@ def azure_rows(draws):
     return lambda n: f"{second(n // 28)}.{n % 28 * 35_000 + n % 997:06}{rests[n % DISTINCT]}"
 
 
-def write(path, row, header, rows, size):
-    """Until there are so many rows, or so many bytes. Returns the number of rows."""
-    written = 0
-    with path.open("w") as file:
-        file.write(header)
+def write(path, row, header, written, rows, size):
+    """Goes on from `written` rows until there are so many rows, or so many bytes. Returns the number of rows."""
+    with path.open("a" if written else "w") as file:
+        file.write("" if written else header)
         while written < rows and file.tell() < size:
             end = min(rows, written + 2000)
             file.write("".join(map(row, range(written, end))))
@@ -105,10 +104,10 @@ def main(scale):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "trace")
         for name, row, header in cases:
-            times = []
+            times, rows = [], 0
             for share in (scale / 4, scale):
                 limits = (int(CSV_ROWS * share), float("inf")) if header else (GIGABYTE, GIGABYTE * share)
-                rows = write(path, row, header, *limits)
+                rows = write(path, row, header, rows, *limits)
                 seconds, megabytes = inspect(path, rows)
                 times.append(seconds)
             speed = path.stat().st_size / 1e6 / seconds

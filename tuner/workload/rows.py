@@ -9,6 +9,7 @@ import numpy as np
 from tuner.workload.files.cells import Array
 from tuner.workload.formats.record import CHARACTERS_PER_TOKEN, UNKNOWN
 
+_TALLY_VALUES = 2**18
 _DEFAULTS: dict[str, float] = {
     **dict.fromkeys(("time", "duration_s", "temperature"), math.nan),
     **dict.fromkeys(("prompt_tokens", "output_tokens", "characters", "answer_characters", "answer_size"), UNKNOWN),
@@ -91,16 +92,24 @@ class Rows:
 
     def tally(self, values: Callable[[Batch], Array]) -> tuple[Array, Array]:
         """The distinct values in order, and how often each occurs."""
-        parts = [np.unique(values(batch), return_counts=True) for batch in self._batches]
-        if not parts:
-            return np.empty(0, np.int64), np.empty(0, np.int64)
-        distinct, places = np.unique(np.concatenate([part[0] for part in parts]), return_inverse=True)
-        return distinct, np.bincount(places, np.concatenate([part[1] for part in parts])).astype(np.int64)
+        parts, waiting = [(np.empty(0, np.int64), np.empty(0, np.int64))], 0
+        for batch in self._batches:
+            parts.append(np.unique(values(batch), return_counts=True))
+            waiting += len(parts[-1][0])
+            # Merging on the way bounds the memory, and merging only at double the size keeps the time linear.
+            if waiting > max(_TALLY_VALUES, len(parts[0][0])):
+                parts, waiting = [_merged(parts)], 0
+        return _merged(parts)
 
     def time_range(self) -> tuple[float, float] | None:
         if not self._batches or math.isnan(self._batches[0]["time"][0]):
             return None
         return min(float(b["time"].min()) for b in self._batches), max(float(b["time"].max()) for b in self._batches)
+
+
+def _merged(tallies: list[tuple[Array, Array]]) -> tuple[Array, Array]:
+    distinct, places = np.unique(np.concatenate([each[0] for each in tallies]), return_inverse=True)
+    return distinct, np.bincount(places, np.concatenate([each[1] for each in tallies])).astype(np.int64)
 
 
 def _packed(name: str, values: Array) -> Array | range | float:
