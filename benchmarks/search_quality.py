@@ -19,11 +19,18 @@ RUNS = [("guided", 24), ("guided", 9), ("tpe", 9), ("random", 9), ("grid", 9), (
 DRIFT, HIGH_DRIFT = 0.005, 0.03
 
 
+def loss(question, best, config):
+    """All is lost if the baseline is left to break a constraint that some config meets."""
+    if np.isnan(best):
+        return 0.0
+    return 1.0 if config is None and not question.feasible(None) else max(0.0, 1 - question.gain(config) / best)
+
+
 def outcome(question, best, strategy, starts):
     trials, found = question.run(strategy, starts)
     config = trials[found.trial].speculative_config if found.name == "enable" else None
     return {
-        "loss": max(0.0, 1 - question.gain(config) / best),
+        "loss": loss(question, best, config),
         "starts": len(trials),
         "held": found.name == "enable" and sum(trial.role == "confirmation" for trial in trials) == 2,
         "seconds": sum(trial.duration_s for trial in trials),

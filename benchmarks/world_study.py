@@ -38,7 +38,7 @@ class Question:
         self.world, draws = world, random.Random(world.seed)
         itl_ms = world.truth(None, "peak", itl=True)["itl_p95_ms"]
         constraints = [
-            {"metric": "itl_p95_ms", "load": "peak", "max": itl_ms * draws.uniform(1.05, 2)},
+            {"metric": "itl_p95_ms", "load": "peak", "max": itl_ms * draws.uniform(0.8, 2)},
             {"metric": "requests_per_s", "load": "capacity", "min_vs_baseline": draws.choice([0.9, 0.95, 0.98])},
             {"metric": "kv_cache_tokens", "min_vs_baseline": draws.choice([0.4, 0.6, 0.8])},
         ]
@@ -94,7 +94,7 @@ class Question:
             course.judge(step, self._measure(step.trial, trials, guide), {})
             trials.append(step.trial)
             optimizer.tell(step.trial)
-        return trials, decide(spec, trials)
+        return trials, decide(spec, trials, sampler.pending(trials))
 
     def _measure(self, trial, trials, guide):
         measure, trial.state = self.world.start(trial), "complete"

@@ -38,6 +38,8 @@ def confirmed(study, trials, seconds):
         times, metrics = seconds(step.trial)
         trial = step.trial
         trial.loads, trial.state = measured(0, times, **metrics).loads, "complete"
+        if trial.throttled:
+            trial.state, trial.reason = "disqualified", "the client throttled"
         if trial.speculative_config is None:
             trial.server = {ANCHOR: metrics.get(ANCHOR, 10)}
         course.judge(step, trial, {})

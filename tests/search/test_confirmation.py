@@ -7,7 +7,9 @@ from tests.search.studies import confirmed, judged, measured, spec
 from tests.support import ngram
 from tuner.search.confirmation import contenders
 from tuner.search.noise import ANCHOR
+from tuner.search.optimizer import strategy_of
 from tuner.search.verdict import decide
+from tuner.study.space import parse_space
 
 
 def head(depth):
@@ -49,7 +51,7 @@ def test_a_gain_near_the_noise_gets_more_starts_if_there_are_any():
     assert (verdict.name, confirmations(trials)) == ("enable", [None, ngram(1)] * 2)
     verdict, _ = run([(ngram(1), 0.96)], [1, 0.96], budget={"starts": 5})
     assert verdict.name == "inconclusive"
-    assert "Raise the budget by 2 starts" in verdict.summary
+    assert "2 more starts" in verdict.summary
 
 
 def test_starts_that_keep_disagreeing_end_without_an_answer():
@@ -57,6 +59,11 @@ def test_starts_that_keep_disagreeing_end_without_an_answer():
     verdict, _ = run([(ngram(1), 0.9)], later)
     assert verdict.name == "inconclusive"
     assert "quieter machine" in verdict.summary
+
+
+def test_a_confirmation_on_a_loud_machine_does_not_refute_the_search():
+    verdict, _ = run([(ngram(1), 0.7)], [(1, {ANCHOR: 18}), 1.1], budget={"starts": 4})
+    assert (verdict.name, "quieter machine" in verdict.summary) == ("inconclusive", True)
 
 
 def test_no_start_is_spent_on_doubt_that_comes_from_the_requests():
@@ -92,6 +99,42 @@ def test_a_constraint_that_passes_within_its_noise_is_marginal(limit, marginal):
     assert (verdict.name, trials[3].checks[0].marginal, "Marginal" in verdict.summary) == ("enable", marginal, marginal)
 
 
+@pytest.mark.parametrize(("first", "second", "expected"), [(300, 300, "enable"), (300, 99, "inconclusive")])
+def test_a_slower_config_wins_only_if_the_baseline_always_breaks_a_constraint(first, second, expected):
+    study = spec(constraints=[{"metric": "preemptions", "max": 100}])
+    trials = judged(study, measured(0, [1] * 10, preemptions=first), measured(1, [1.2] * 10, preemptions=0))
+    confirmed(study, trials, lambda trial: ([1.2] * 10, {"preemptions": 0 if trial.speculative_config else second}))
+    assert decide(study, trials).name == expected
+
+
+def test_one_bad_start_of_the_baseline_does_not_waive_the_gain():
+    keys = {"constraints": [{"metric": "itl_p95_ms", "max": 125}]}
+    verdict, _ = run([(ngram(1), 0.5)], [(1, {"itl_p95_ms": 126}), 1.2], **keys)
+    assert (verdict.name, "only some of its starts" in verdict.summary) == ("inconclusive", True)
+
+
+def test_a_throttled_start_is_repeated_once_and_never_counts_against_the_config():
+    throttled = (0.5, {"throttled": True})
+    assert run([(ngram(1), 0.5)], [1, throttled, 0.5])[0].name == "enable"
+    for later in ([1, throttled, throttled], [throttled, throttled]):
+        verdict, _ = run([(ngram(1), 0.5)], later)
+        assert (verdict.name, "could not be confirmed" in verdict.summary) == ("inconclusive", True)
+
+
+def test_a_trial_that_was_pruned_behind_a_leader_is_confirmed_when_that_falls():
+    trials = judged(spec(), measured(0, [1] * 10), measured(1, [0.5] * 10), measured(2, [0.7] * 10, head(1)))
+    trials[2].state, trials[2].feasible = "pruned", None
+    confirmed(spec(), trials, lambda trial: ([0.7 if trial.speculative_config == head(1) else 1] * 10, {}))
+    assert trials[decide(spec(), trials).trial].speculative_config == head(1)
+
+
+def test_a_drafter_that_the_budget_never_reached_prevents_leave_off():
+    study = spec(search_space=[ngram(1), head(1)])
+    trials = judged(study, measured(0, [1] * 10), measured(1, [1.1] * 10))
+    verdict = decide(study, trials, strategy_of(study, parse_space(study.search_space), ())[0].pending(trials))
+    assert (verdict.name, "before eagle head k=1 was tried" in verdict.summary) == ("inconclusive", True)
+
+
 def test_an_unconfirmed_winner_is_never_recommended():
     verdict, _ = run([(ngram(1), 0.2)], [], budget={"starts": 3})
     assert verdict.name == "inconclusive"
@@ -100,7 +143,7 @@ def test_an_unconfirmed_winner_is_never_recommended():
 def test_a_baseline_from_an_earlier_run_is_not_paired_with_a_new_start():
     _, trials = run([(ngram(1), 0.5)], [1, 0.5])
     trials[3].state = "interrupted"
-    confirmed(spec(), trials, lambda trial: ([0.5 if trial.speculative_config else 1] * 10, {}))
+    confirmed(spec(budget={"starts": 4}), trials, lambda trial: ([0.5 if trial.speculative_config else 1] * 10, {}))
     assert [(trial.speculative_config, trial.against) for trial in trials[4:]] == [(None, None), (ngram(1), 4)]
 
 

@@ -57,11 +57,12 @@ def scored(scores):
 
 def test_a_clear_drop_disqualifies_a_config_at_every_depth_even_in_one_kind_of_request():
     sound = [Score(True, -0.4, -0.4)] * 8
-    for drop in ([Score(False, -13, -2.2)], [Score(False, -3.2, -2.2)] * 8):
+    for drop in ([Score(False, -13, -2.2)], [Score(False, -3.2, -2.2)] * 8, [Score(True, -11, -1)] * 2):
         assert scored(sound + drop) == ["disqualified", "disqualified", "complete"]
 
 
 def test_sound_samples_that_merely_differ_pass():
+    assert scored([Score(False, -3.5, -0.2)])[0] == "complete"
     draws = random.Random(0)
     for count in (0, 1, 2, 4, 8) * 20:
         assert scored([Score(False, draws.gauss(-2, 0.4), draws.gauss(-2, 0.4)) for _ in range(count)])[0] == "complete"

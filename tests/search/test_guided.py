@@ -47,7 +47,9 @@ def search(space, chance, step_ms, schedulable=(), offline=None, **keys):
             step_s = step_ms(config | {DEPTH: depth}, load.concurrency) / 1000
             rows = (luck < (chance(config) if depth else 0)).tolist()
             timings = [timing(n, chunks=[(step_s, size) for size in chunks(row, depth)]) for n, row in enumerate(rows)]
-            trial.loads[load.name] = found = summary(timings, concurrency=load.concurrency)
+            trial.loads[load.name] = found = summary(
+                timings, concurrency=load.concurrency, limits=study.latency_limits(load.name)
+            )
             found.metrics |= {"mean_in_flight": load.concurrency}
         return "complete", None
 
@@ -88,6 +90,14 @@ def test_it_predicts_constraints_and_stops_at_the_deepest_feasible_depth():
     constraints = [{"metric": "chunk_gap_mean_ms", "max": 26.5}]
     trials, best = search([head("h")], lambda config: 0.9, linear(0.1), constraints=constraints)
     assert (best, len(trials) <= 3) == (head("h", 3), True)
+
+
+@pytest.mark.parametrize("limit_ms", [7000, 5000], ids=["the baseline has goodput", "it has none"])
+def test_a_goodput_of_zero_does_not_end_the_search(limit_ms):
+    constraints = [{"metric": "e2e_p50_ms", "max": limit_ms}]
+    keys = {"objective": {"metric": "goodput_per_s"}, "constraints": constraints}
+    trials, best = search([head("h")], lambda config: 0.8, lambda config, _: 100 if config[DEPTH] > 3 else 20, **keys)
+    assert (trials[0].loads["a"].metrics["goodput_per_s"], best[DEPTH]) == (0, 3)
 
 
 def test_a_hopeless_trial_is_abandoned_after_its_first_load():

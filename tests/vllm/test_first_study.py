@@ -24,8 +24,10 @@ def test_init_check_and_run_work_in_a_row_and_the_memory_estimate_holds(tmp_path
     assert checked["plan"]["refused"] == 0
     (estimate,) = {each["memory"]["kv_share_lost"] for each in checked["candidates"] if each["memory"]}
 
-    result = workspace.json("run", "study.yaml")
-    assert result["verdict"] in ("enable", "leave_off")
+    # One confirmation on ten requests may not settle a gain.
+    result = workspace.json("run", "study.yaml", status=(0, 3))
+    assert result["verdict"] in ("enable", "leave_off", "inconclusive")
+    assert {trial["state"] for trial in result["trials"]} <= {"complete", "pruned"}
     capacity = {
         (trial["speculative_config"] or {}).get("method"): trial["loads"]["single"]["kv_cache_tokens"]
         for trial in result["trials"]

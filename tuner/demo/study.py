@@ -28,8 +28,8 @@ def write_demo_study(*, simulate: bool, taken: list[str], say: Callable[[str], N
         "engine": simulated_engine() if simulate else _real_engine(say),
         "trace": {"path": str(bundled("traces") / "code_and_json.jsonl")},
         "loads": [
-            {"name": "single", "concurrency": 1, "requests": 10, "duration_s": 60, "drain_s": 120},
-            {"name": "busy", "concurrency": 4, "requests": 10, "duration_s": 60, "drain_s": 120},
+            {"name": "single", "concurrency": 1, "requests": 14, "duration_s": 120, "drain_s": 120},
+            {"name": "busy", "concurrency": 3, "requests": 6, "duration_s": 60, "drain_s": 120},
         ],
         "search_space": "smollm2",
         "objective": {"metric": "e2e_mean_ms", "load": "single"},

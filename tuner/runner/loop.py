@@ -61,7 +61,9 @@ class Loop:
             self._writer.close("interrupted")
             raise
         else:
-            self._writer.close("finished", verdict=decide(self._spec, self._trials))
+            self._writer.close(
+                "finished", verdict=decide(self._spec, self._trials, self._sampler.pending(self._trials))
+            )
 
     def _baseline(self) -> None:
         if not baseline_of(self._trials):
@@ -117,7 +119,7 @@ class Loop:
             self._setup["model_revision"] = trial.server.get("model_revision")
             if trial.state == "complete":
                 judge(self._spec, trial, trial)
-        if trial.state == "complete":
+        if trial.state in ("complete", "pruned"):
             self._files.write(trial.number, outcome.answers)
         if trial.loads and step.baseline and (theirs := self._files.read(step.baseline.number)):
             trial.fidelity = Fidelity(greedy_match_rate(outcome.answers, theirs))

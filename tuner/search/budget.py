@@ -16,10 +16,13 @@ def typical_duration_s(trials: list[Trial]) -> float | None:
 
 def starts_left(budget: Budget, trials: list[Trial]) -> int:
     """Interrupted trials, and baselines that had to be repeated, are not charged."""
+    cut = [each.number for each in trials if each.state == "interrupted" and each.role == "confirmation"]
     charged = [
         trial
         for trial in trials
-        if trial.state != "interrupted" and (trial.role != "baseline" or trial.state == "complete")
+        if trial.state != "interrupted"
+        and (trial.role != "baseline" or trial.state == "complete")
+        and not (trial.role == "confirmation" and not trial.speculative_config and trial.number + 1 in cut)
     ]
     left = budget.starts - len(charged)
     if budget.minutes and (typical_s := typical_duration_s(trials)):
@@ -40,5 +43,6 @@ def confirmation_starts_left(budget: Budget, trials: list[Trial]) -> int:
     made = [trial for trial in trials if trial.role == "confirmation" and trial.state != "interrupted"]
     in_time = not budget.minutes or sum(trial.duration_s for trial in trials) < budget.minutes * 60
     # A baseline that was started for a confirmation gets its partner.
-    owed = made[-1].speculative_config is None if made else CONFIRMATION_STARTS * in_time
-    return max(starts_left(budget, trials), min(by_starts, owed))
+    owed = bool(made) and made[-1] is trials[-1] and made[-1].speculative_config is None
+    first = not any(trial.speculative_config for trial in made) and in_time
+    return max(starts_left(budget, trials), min(by_starts, CONFIRMATION_STARTS if first else owed))

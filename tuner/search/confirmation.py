@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from tuner.search.gain import Pair, pooled_gain
 from tuner.search.noise import FLOOR, StartNoise, measured_noise
-from tuner.search.ranking import judge, objective_value, ranked
+from tuner.search.ranking import judge, objective_value
 from tuner.search.resampling import log_deviations
 from tuner.study.configs import DEPTH, SCHEDULE, drafter_of
 from tuner.study.metrics import OBJECTIVE_METRICS, lower_is_better
@@ -27,13 +27,28 @@ def enough(spec: StudySpec, gain: Gain | None) -> bool:
 
 
 def latest_baseline(trials: list[Trial]) -> Trial | None:
-    return next((each for each in reversed(trials) if not each.speculative_config and each.state == "complete"), None)
+    usable = (each for each in reversed(trials) if each.state == "complete" and not is_void(each))
+    return next((each for each in usable if not each.speculative_config), None)
+
+
+def baseline_misses(trials: list[Trial]) -> tuple[list[Trial], bool]:
+    """The starts without speculation that broke a constraint, and whether that is all of them."""
+    judged = [each for each in trials if not each.speculative_config and each.state == "complete" and not is_void(each)]
+    misses = [each for each in judged if each.feasible is False]
+    return misses, len(misses) == len(judged)
 
 
 def unmet_baseline(trials: list[Trial]) -> Trial | None:
-    """The latest start without speculation, if it broke a constraint."""
-    latest = latest_baseline(trials)
-    return latest if latest and not latest.feasible else None
+    """Only a baseline that breaks a constraint in every start lets a config win without a gain."""
+    misses, always = baseline_misses(trials)
+    return misses[-1] if misses and always else None
+
+
+def is_void(trial: Trial) -> bool:
+    """A confirmation that says nothing about its config, which did start and was measured in the search."""
+    unstarted = trial.state == "failed" and "start_s" not in trial.server
+    unjudged = trial.state == "complete" and trial.feasible is None
+    return trial.role == "confirmation" and (unstarted or unjudged or trial.throttled)
 
 
 def rounds_of(trials: list[Trial], candidate: Trial) -> list[Trial]:
@@ -43,6 +58,7 @@ def rounds_of(trials: list[Trial], candidate: Trial) -> list[Trial]:
         if trial.role == "confirmation"
         and trial.speculative_config == candidate.speculative_config
         and trial.state not in ("running", "interrupted")
+        and not is_void(trial)
     ]
 
 
@@ -54,18 +70,27 @@ def standing(spec: StudySpec, trials: list[Trial], candidate: Trial) -> Standing
     gain = rounds[-1].gain
     if unmet_baseline(trials):
         return "holds"
-    if gain is None or not enough(spec, gain):
+    if gain is None or not (enough(spec, gain) or _undecided(spec, candidate, gain, len(rounds))):
         return "no_gain"
-    return "holds" if gain.low is not None and gain.low > 1 else "open"
+    return "holds" if enough(spec, gain) and gain.low is not None and gain.low > 1 else "open"
+
+
+def _undecided(spec: StudySpec, candidate: Trial, gain: Gain, rounds: int) -> bool:
+    """A confirmation too noisy to refute the search is no reason to leave speculation off."""
+    searched = candidate.gain.ratio if candidate.gain else 0.0
+    together = searched * gain.ratio**rounds >= (1 + spec.objective.min_gain) ** (rounds + 1)
+    return together and (gain.high is None or gain.high >= searched)
 
 
 def contenders(spec: StudySpec, trials: list[Trial]) -> list[Trial]:
     """The search trials that could still be recommended, in the order in which to confirm them."""
     needed = unmet_baseline(trials) is not None
     left, flat = [], set()
-    for trial in ranked(spec, trials):
-        if trial.role != "search" or not trial.feasible or objective_value(spec, trial) is None:
-            continue
+    sign = 1 if lower_is_better(spec.objective.metric) else -1
+    # A trial that was pruned behind a leader may outlast it. Its confirmation covers the loads that it skipped.
+    able = [each for each in trials if each.feasible or (each.state == "pruned" and each.feasible is None)]
+    able = [each for each in able if each.role == "search" and objective_value(spec, each) is not None]
+    for trial in sorted(able, key=lambda each: sign * (objective_value(spec, each) or 0.0)):
         found, drafter = standing(spec, trials, trial), drafter_of(trial.speculative_config)
         if found == "no_gain":
             # Its drafter's slower configs rest on the same luck.
@@ -80,9 +105,8 @@ def contenders(spec: StudySpec, trials: list[Trial]) -> list[Trial]:
 
 
 def _cheapest_of_the_best(spec: StudySpec, best_first: list[Trial]) -> Trial:
-    sign = 1 if lower_is_better(spec.objective.metric) else -1
     best = objective_value(spec, best_first[0]) or 0.0
-    tied = [each for each in best_first if sign * ((objective_value(spec, each) or 0.0) - best) <= FLOOR * best]
+    tied = [each for each in best_first if abs((objective_value(spec, each) or 0.0) - best) <= FLOOR * best]
     most = max(map(_kv_tokens, tied))
     roomy = [each for each in tied if _kv_tokens(each) >= most * (1 - _SAME_MEMORY)]
     return min(roomy, key=lambda each: ((config := each.speculative_config or {})[DEPTH], SCHEDULE in config))
@@ -96,7 +120,11 @@ def more_starts_could_settle(spec: StudySpec, trials: list[Trial], candidate: Tr
     """Not if the noise between requests alone leaves the gain in doubt."""
     pairs = _pairs(trials, rounds_of(trials, candidate))
     quiet = pooled_gain(spec, pairs, StartNoise(FLOOR / math.sqrt(MAX_ROUNDS)))
-    return len(pairs) < MAX_ROUNDS and quiet is not None and quiet.low is not None and quiet.low > 1
+    if len(pairs) >= MAX_ROUNDS or quiet is None or quiet.low is None or quiet.high is None:
+        return False
+    return quiet.low > 1 or (
+        not enough(spec, quiet) and candidate.gain is not None and quiet.high < candidate.gain.ratio
+    )
 
 
 def judge_round(spec: StudySpec, trials: list[Trial], trial: Trial, baseline: Trial) -> None:

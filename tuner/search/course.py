@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from tuner.search.budget import CONFIRMATION_STARTS, confirmation_starts_left, search_starts_left
 from tuner.search.confirmation import (
     contenders,
+    is_void,
     judge_round,
     latest_baseline,
     more_starts_could_settle,
@@ -19,6 +20,7 @@ from tuner.study.results import Trial, baseline_of
 from tuner.study.schema import StudySpec
 
 _MAX_SCORED = 5
+_MAX_VOID = 2
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Course:
         if (left := search_starts_left(spec.budget, trials)) and (trial := self._optimizer.ask(trials)):
             more = min(left - 1, self._optimizer.likely_more([*trials, trial])) + CONFIRMATION_STARTS
             return Step(trial, baseline_of(trials), more=more)
-        if not (order := contenders(spec, trials)):
+        if not (order := contenders(spec, trials)) or sum(map(is_void, trials[self._first :])) >= _MAX_VOID:
             return None
         best, found = order[0], standing(spec, trials, order[0])
         if found == "holds" or (found == "open" and not more_starts_could_settle(spec, trials, best)):

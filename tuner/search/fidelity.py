@@ -17,9 +17,9 @@ _MIN_LOOP_CHARACTERS = 40
 _LOOP_COMPRESSION = 0.12
 _LENGTH_DEPARTURE = 0.15
 _SURE = 3.0
-# In nats per token. Sound sampled answers differ by about the first; random tokens lose about 10.
+# In nats per token. Sound sampled answers differ by about the first; random tokens lose 6 to 11.
 _SCORE_NOISE = 0.5
-_GARBAGE = 3.0
+_GARBAGE = 4.0
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def apply_scores(trials: list[Trial], scores: dict[int, list[Score]]) -> list[Tr
         variant = variant_of(broken.speculative_config, SCHEDULE)
         for trial in trials:
             alike = trial.role == "search" and variant_of(trial.speculative_config, SCHEDULE) == variant
-            if alike and trial.state == "complete" and trial.number not in scores:
+            if alike and trial.state in ("complete", "pruned") and trial.number not in scores:
                 trial.state, trial.feasible = "disqualified", False
                 trial.reason = f"it differs only in depth from trial {broken.number}, whose answers are unsound"
                 changed[trial.number] = trial
@@ -92,7 +92,9 @@ def _drop(scores: list[Score]) -> str | None:
             continue
         drops = [each.theirs - each.ours for each in group]
         error = max(statistics.pstdev(drops), _SCORE_NOISE) / math.sqrt(len(drops))
-        if statistics.fmean(drops) > min(_GARBAGE, (_SURE + 4 / len(drops)) * error):
+        # A few ruined answers among sound ones would hide in the spread that they cause.
+        ruined = sum(drop > _GARBAGE for drop in drops) - sum(drop < -_GARBAGE for drop in drops)
+        if ruined >= min(2, len(drops)) or statistics.fmean(drops) > (_SURE + 6 / len(drops)) * error:
             ours, theirs = (statistics.fmean(getattr(each, side) for each in group) for side in ("ours", "theirs"))
             return (
                 f"its {kind} answers are unsound: the baseline gives them a log probability of {ours:.2f} per token, "

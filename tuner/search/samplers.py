@@ -11,7 +11,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from tuner.search.guided.guide import Guide
 from tuner.search.parameters import Space
-from tuner.study.configs import SCHEDULE
+from tuner.study.configs import SCHEDULE, drafter_of
 from tuner.study.results import Prediction, Trial, baseline_of
 from tuner.study.space import SpeculativeConfig, config_key
 
@@ -46,6 +46,11 @@ class ConfigSampler(optuna.samplers.BaseSampler, abc.ABC):
 
     def likely_more(self, trials: list[Trial]) -> int:
         return len(self._untried(trials))
+
+    def pending(self, trials: list[Trial]) -> SpeculativeConfig | None:
+        """A config without which "nothing gains" cannot be said: one of a drafter that never had a start."""
+        started = {drafter_of(trial.speculative_config) for trial in trials if trial.state != "interrupted"}
+        return next((config for config in self.space.configs.values() if drafter_of(config) not in started), None)
 
     def infer_relative_search_space(self, study: optuna.Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
         return {}
@@ -102,11 +107,17 @@ class GuidedSampler(ConfigSampler):
     def likely_more(self, trials: list[Trial]) -> int:
         return min(super().likely_more(trials), self._guide.likely_more(trials))
 
+    def pending(self, trials: list[Trial]) -> SpeculativeConfig | None:
+        forecasts = self._guide.promising(trials, baseline) if (baseline := baseline_of(trials)) else []
+        return super().pending(trials) or (forecasts[0].config if forecasts else None)
+
     def _propose(self, study: optuna.Study, trials: list[Trial]) -> Proposal | None:
         if (baseline := baseline_of(trials)) is None:
             return None
         if opener := self._guide.opener(trials, baseline):
             return Proposal(opener)
+        if not self._guide.can_model(baseline) and (untried := self._untried(trials)):
+            return Proposal(self.space.configs[self._by_tpe(study, untried)])
         if not (forecasts := self._guide.promising(trials, baseline)):
             return None
         chosen = forecasts[0]

@@ -2,18 +2,21 @@
 
 from tuner.search.budget import CONFIRMATION_STARTS
 from tuner.search.confirmation import (
-    MAX_ROUNDS,
+    baseline_misses,
     contenders,
     enough,
+    is_void,
     more_starts_could_settle,
     rounds_of,
     standing,
     unmet_baseline,
 )
+from tuner.search.noise import FLOOR, measured_noise
 from tuner.search.ranking import objective_value, ranked
 from tuner.search.resampling import MIN_PAIRS
 from tuner.study.results import Trial, Verdict, baseline_of
 from tuner.study.schema import StudySpec
+from tuner.study.space import SpeculativeConfig
 from tuner.study.wording import config_label, counted, gain_text
 
 
@@ -29,7 +32,28 @@ def baseline_problem(spec: StudySpec, trials: list[Trial]) -> str | None:
     return None
 
 
-def decide(spec: StudySpec, trials: list[Trial]) -> Verdict:
+def decide(spec: StudySpec, trials: list[Trial], pending: SpeculativeConfig | None = None) -> Verdict:
+    """`pending` is a config that could change the answer, and that the budget had no room for."""
+    verdict = _from_measurements(spec, trials)
+    if verdict.name not in ("leave_off", "infeasible"):
+        return verdict
+    misses, always = baseline_misses(trials)
+    if pending:
+        summary = (
+            f"No answer yet: nothing that was measured qualifies, but the budget ended before {config_label(pending)} "
+            "was tried. Raise it and run again."
+        )
+    elif misses and not always:
+        summary = (
+            "No answer: no config qualifies, and the baseline met the constraints in only some of its starts. In "
+            f"trial {misses[-1].number}, {misses[-1].reason}. Run a new study with more requests, or with more slack."
+        )
+    else:
+        return verdict
+    return Verdict("inconclusive", verdict.trial, summary)
+
+
+def _from_measurements(spec: StudySpec, trials: list[Trial]) -> Verdict:
     baseline, problem = baseline_of(trials), baseline_problem(spec, trials)
     if baseline is None or problem:
         return Verdict("inconclusive", None, f"No answer: {problem}.")
@@ -47,7 +71,7 @@ def decide(spec: StudySpec, trials: list[Trial]) -> Verdict:
         summary = f"No answer: for {_label(unjudged[0])}, {unjudged[0].reason}. Remove that constraint to judge it."
         return Verdict("inconclusive", unjudged[0].number, summary)
     # A config that sheds requests was measured; one that never started, or that the client throttled, was not.
-    rejected = [trial for trial in candidates if trial.state == "disqualified" and not _throttled(trial)]
+    rejected = [trial for trial in candidates if trial.state == "disqualified" and not trial.throttled]
     if not measured and not rejected:
         return _nothing_measured(candidates)
     # A config that went through a confirmation is what that showed it to be.
@@ -64,7 +88,7 @@ def decide(spec: StudySpec, trials: list[Trial]) -> Verdict:
 
 def unmeasured_text(trials: list[Trial]) -> str | None:
     tried = [trial for trial in trials if trial.role == "search" and trial.state not in ("running", "interrupted")]
-    lost = [trial for trial in tried if trial.state == "failed" or _throttled(trial)]
+    lost = [trial for trial in tried if trial.state == "failed" or trial.throttled]
     methods = ", ".join(dict.fromkeys((trial.speculative_config or {})["method"] for trial in lost))
     return f"{len(lost)} of {counted(len(tried), 'candidate')} could not be measured ({methods})." if lost else None
 
@@ -72,24 +96,27 @@ def unmeasured_text(trials: list[Trial]) -> str | None:
 def _by_confirmation(spec: StudySpec, trials: list[Trial], order: list[Trial]) -> Verdict:
     if held := [trial for trial in order if standing(spec, trials, trial) == "holds"]:
         return _enable(spec, rounds_of(trials, held[0])[-1], unmet_baseline(trials))
+    if is_void(trials[-1]):
+        summary = f"No answer yet: {_label(order[0])} could not be confirmed, since {trials[-1].reason}."
+        return Verdict("inconclusive", order[0].number, f"{summary} Mend that, raise the budget and run again.")
     if not (rounds := rounds_of(trials, order[0])):
         found = (
             f" is {gain_text(order[0].gain)} the baseline on {_objective(spec)}," if order[0].gain else " is feasible,"
         )
         summary = (
             f"No answer yet: {_label(order[0])}{found} but the budget ended before that was confirmed. "
-            f"Raise it by {CONFIRMATION_STARTS} starts and run again."
+            f"Make room for {CONFIRMATION_STARTS} more starts and run again."
         )
         return Verdict("inconclusive", order[0].number, summary)
     trial = rounds[-1]
     assert trial.gain is not None
-    doubt = "which noise could explain" if trial.gain.low is not None else f"from fewer than {MIN_PAIRS} requests"
-    if more_starts_could_settle(spec, trials, trial):
-        fix = f"Raise the budget by {CONFIRMATION_STARTS} starts and run again"
-    elif len(rounds) < MAX_ROUNDS:
-        fix = "Run a new study with more requests at that load"
+    doubt = "which is within the noise" if trial.gain.low is not None else f"from fewer than {MIN_PAIRS} requests"
+    if more_starts_could_settle(spec, trials, order[0]):
+        fix = f"Make room in the budget for {CONFIRMATION_STARTS} more starts and run again"
     else:
-        fix = "Run a new study on a quieter machine, or with more requests at that load"
+        fix = "Run a new study with more requests at that load"
+    if (noise := measured_noise(trials, []).deviation) > 2 * FLOOR:
+        fix += f". Starts of the baseline differ by about {noise:.0%}, so a quieter machine would help"
     summary = f"No answer yet: {_label(trial)} is {gain_text(trial.gain)} the baseline on {_objective(spec)}, {doubt}."
     return Verdict("inconclusive", trial.number, f"{summary} {fix}.")
 
@@ -136,10 +163,6 @@ def _nothing_measured(candidates: list[Trial]) -> Verdict:
 
 def _unjudged(trial: Trial) -> bool:
     return trial.state == "complete" and trial.feasible is None
-
-
-def _throttled(trial: Trial) -> bool:
-    return any(load.metrics["throttled"] for load in trial.loads.values())
 
 
 def _objective(spec: StudySpec) -> str:

@@ -3,6 +3,8 @@
 from msgspec import Struct
 
 _SCORED_OF_A_KIND = 8
+# One unlikely word would decide the score of a shorter answer.
+_MIN_CHARACTERS = 24
 
 
 class Answer(Struct, frozen=True, array_like=True):
@@ -25,7 +27,8 @@ def greedy_match_rate(ours: list[Answer], theirs: list[Answer]) -> float | None:
 
 def differing(ours: list[Answer], theirs: list[Answer]) -> list[Differing]:
     """A few greedy and a few sampled answers to score. One that the baseline also gave needs no score."""
-    pairs = [(a, b) for a, b in _pairs(ours, theirs) if a.opening and b.opening and a.opening != b.opening]
+    pairs = [(a, b) for a, b in _pairs(ours, theirs) if b.opening and a.opening != b.opening]
+    pairs = [pair for pair in pairs if len(pair[0].opening or "") >= _MIN_CHARACTERS]
     return [pair for kind in (True, False) for pair in [p for p in pairs if p[0].greedy == kind][:_SCORED_OF_A_KIND]]
 
 

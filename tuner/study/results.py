@@ -91,6 +91,10 @@ class Trial(Struct):
     offline: dict[str, dict[str, float]] = {}
     """Of a baseline: by load and config, the tokens per step that a lookup proposer gets on its answers."""
 
+    @property
+    def throttled(self) -> bool:
+        return any(load.metrics["throttled"] for load in self.loads.values())
+
 
 class Verdict(Struct, frozen=True):
     name: VerdictName

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from tuner.search.confirmation import contenders, unmet_baseline
 from tuner.search.guided.model import Forecast, Model
 from tuner.search.guided.schedule import scheduled
-from tuner.search.ranking import judge
+from tuner.search.ranking import judge, objective_value
 from tuner.study.configs import DEPTH, SCHEDULE, drafter_of, variant_of
 from tuner.study.results import Trial, baseline_of
 from tuner.study.schema import StudySpec
@@ -18,7 +18,7 @@ from tuner.study.space import SpeculativeConfig, config_key
 
 # Deep enough to show the acceptance of shallower drafts, and near what is often best.
 _OPENING_DEPTH = 5
-# A start must be expected to add this much gain, and clearly more once the drafters have had two each.
+# The gain that a start must be expected to add. With a winner in hand and two starts a drafter spent, it takes more.
 _WORTH_A_START = 0.004
 _SCHEDULE_LEAD = 1.5
 _MAX_FAILURES = 2
@@ -43,6 +43,10 @@ class Guide:
     def likely_more(self, trials: list[Trial]) -> int:
         return max(0, len(self._drafters) + 1 - len(_started(trials)))
 
+    def can_model(self, baseline: Trial) -> bool:
+        """Not if the baseline's objective is 0, as its goodput may be: nothing has a ratio to that."""
+        return bool(objective_value(self._spec, baseline))
+
     def opener(self, trials: list[Trial], baseline: Trial) -> SpeculativeConfig | None:
         """Each drafter gets one start. If that gives nothing, its shallowest config gets another."""
         for drafter, configs in self._drafters.items():
@@ -51,7 +55,7 @@ class Guide:
                 return self._first_of(configs, baseline)
         for drafter, configs in self._drafters.items():
             own = [trial for trial in _started(trials) if drafter_of(trial.speculative_config) == drafter]
-            lost = all(trial.state in ("failed", "disqualified") and trial.gain is None for trial in own)
+            lost = not any(trial.state == "running" or (trial.gain and trial.gain.ratio) for trial in own)
             untried = _untried(configs, trials)
             if lost and untried and len(own) < _MAX_FAILURES:
                 variants = {variant_of(trial.speculative_config) for trial in own}
@@ -72,7 +76,7 @@ class Guide:
     def promising(self, trials: list[Trial], baseline: Trial, drafter: str | None = None) -> list[Forecast]:
         """The unmeasured configs that are worth a start, best first."""
         model, bar = Model(self._spec, trials, baseline), self._bar(trials)
-        weary = len(_started(trials)) >= 2 * max(len(self._drafters), 2)
+        weary = len(_started(trials)) >= 2 * max(len(self._drafters), 2) and contenders(self._spec, trials)
 
         def worth(forecast: Forecast) -> float:
             # Until something is feasible, being feasible is what counts.
