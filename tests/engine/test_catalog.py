@@ -2,13 +2,14 @@ import pytest
 
 from tests.support import ROOT
 from tuner.engine.catalog import draft_free_entries, known_entries, named_space, space_names
+from tuner.engine.model_config import ModelConfig
 from tuner.engine.options import check_branch, for_release, refusal
 from tuner.engine.versions import NEWEST, release_of
 from tuner.study.space import parse_space
 
 
 def drafts(model, config=None):
-    return [entry.get("model", entry["method"]) for entry in known_entries(model, config or {})]
+    return [entry.get("model", entry["method"]) for entry in known_entries(model, ModelConfig(model, config or {}))]
 
 
 @pytest.mark.parametrize("name", space_names())
@@ -49,7 +50,9 @@ def test_the_same_weights_under_another_name(model):
         ("Qwen/Qwen3-VL-8B-Instruct", {}, []),
         ("HuggingFaceTB/SmolLM2-135M-Instruct", {}, []),
         ("a/b", {"num_nextn_predict_layers": 1}, ["mtp"]),
-        ("a/b", {"text_config": {"mtp_num_hidden_layers": 1}}, ["mtp"]),
+        ("a/b", {"mtp_num_hidden_layers": 1}, ["mtp"]),
+        ("a/b", {"model_type": "longcat_flash"}, ["mtp"]),
+        ("a/b", {"model_type": "minimax_m2", "num_mtp_modules": 3}, []),
         ("a/b", {"model_type": "qwen3_next"}, ["mtp"]),
         ("a/b", {"num_nextn_predict_layers": 0, "text_config": None}, []),
         ("a/b", {"model_type": "deepseek_v41", "num_nextn_predict_layers": 3}, []),

@@ -8,7 +8,7 @@ from tests.plan.models import DRAFT, EAGLE3, TARGET, write_model
 from tests.support import ngram
 from tuner.engine.deployment import Deployment
 from tuner.engine.model_config import ModelConfig
-from tuner.engine.model_size import model_size
+from tuner.engine.model_size import head_size, model_size
 
 
 def shape(hidden, inner, layers, heads, kv_heads, vocab, **more):
@@ -56,6 +56,20 @@ def test_quantized_weights_follow_their_bits_or_their_index():
     awq = LLAMA_70B | {"quantization_config": {"quant_method": "awq", "bits": 4}}
     assert size(awq).weight_bytes == pytest.approx(68.5e9 / 2 + 2.1e9 * 2, rel=0.01)
     assert size(awq, stored_bytes=39_000).weight_bytes == 39_000
+
+
+@pytest.mark.parametrize(
+    ("keys", "blocks", "outputs"),
+    [
+        ({}, 3, 3 * 1000),
+        ({"medusa_num_layers": 2}, 6, 3 * 1000),
+        ({"original_lm_head": True}, 3, 1000),
+        ({"original_lm_head": True, "truncated_vocab_size": 200}, 3, 200),
+    ],
+)
+def test_medusa_heads_may_share_one_output_layer(keys, blocks, outputs):
+    head = ModelConfig("m", {"hidden_size": 64, "vocab_size": 1000, "num_heads": 3} | keys)
+    assert head_size("medusa", head, Deployment([], Path())).weight_bytes == 2 * 64 * (blocks * 64 + outputs)
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from tuner.errors import InputError
 SWAPPED = [*WORDS[:7], WORDS[8], WORDS[7], *WORDS[9:]]
 MEDUSA = {"model_type": "medusa", "hidden_size": 512, "vocab_size": 256, "num_heads": 3}
 DFLASH = HEAD | {"architectures": ["DFlashDraftModel"], "block_size": 8, "dflash_config": {"target_layer_ids": [1, 14]}}
+DSPARK = HEAD | {"architectures": ["Qwen3DSparkModel"], "num_attention_heads": 2}
 SHORT = {"max_position_embeddings": 512}
 
 
@@ -63,7 +64,9 @@ RULES = [
     ("eagle3", EAGLE3 | {"target_hidden_size": 1024}, {}, "refused hidden_size", "1,024"),
     ("eagle3", TARGET, {}, "refused architecture", "a whole model of 16 layers"),
     ("eagle3", speculators("LlamaForCausalLM"), {}, "fine", ""),
-    ("eagle3", speculators("Qwen3ForCausalLM"), {}, "refused architecture", "trained for a Qwen3ForCausalLM"),
+    ("eagle3", speculators("Qwen3ForCausalLM"), {}, "warning architecture", "names a Qwen3ForCausalLM"),
+    ("eagle3", EAGLE3, {"options": {"max_model_len": 8192}}, "refused context", "above the server's context, 4,096"),
+    ("eagle3", EAGLE3 | SHORT, {"options": {"max_model_len": 1024}}, "refused context", "drafter's own context, 512"),
     ("medusa", MEDUSA, {}, "fine", ""),
     ("medusa", MEDUSA | {"num_heads": 2}, {}, "refused depth", "at most 2"),
     ("medusa", MEDUSA | {"hidden_size": 64}, {}, "refused hidden_size", "64"),
@@ -75,6 +78,12 @@ RULES = [
     ("dflash", DFLASH, {"target": TARGET | {"num_hidden_layers": 8}}, "refused architecture", "reads layer 14"),
     ("dspark", None, {}, "refused architecture", "no DSpark layers"),
     ("dspark", None, {"target": TARGET | {"dspark_block_size": 5}}, "fine", ""),
+    ("dspark", None, {"target": {"text_config": TARGET | {"model_type": "minimax_m3_text"}}}, "fine", ""),
+    ("dspark", DSPARK, {"engine": {"args": ["-tp", "4"]}}, "refused parallel", "2 attention heads"),
+    ("dspark", DSPARK, {"engine": {"args": ["-tp", "4"]}, "options": {"draft_tensor_parallel_size": 1}}, "fine", ""),
+    ("mtp", None, {"target": TARGET | {"model_type": "minimax_m2", "num_mtp_modules": 3}}, "refused mtp", "not load"),
+    ("mtp", None, {"target": TARGET | {"num_nextn_predict_layers": 2, "mtp_use_repeated_layer": True}}, "fine", ""),
+    ("mtp", None, {"target": TARGET | {"model_type": "step5"}}, "fine", ""),
     ("mtp", None, {}, "refused mtp", "no MTP layers"),
     ("mtp", None, {"target": TARGET | {"num_nextn_predict_layers": 0}}, "refused mtp", "no MTP layers"),
     ("mtp", None, {"target": TARGET | {"num_nextn_predict_layers": 1}}, "fine", ""),
@@ -115,6 +124,17 @@ def test_the_tokenizer_that_the_server_uses_is_the_one_compared(judge, tmp_path)
 def test_the_context_must_hold_the_longest_prompt_and_its_cap(judge, workspace, method, config, words, keys, expected):
     workspace.trace([*rows(20), {"time": 9, "body": chat("word " * words, max_tokens=64)}])
     assert outcome(judge(method, config, **keys)) == expected
+
+
+def test_gemma_3_states_its_context_with_the_scaling_in_it(check):
+    text = TARGET | {"model_type": "gemma3_text", "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+    assert check(ngram(2), target={"model_type": "gemma3", "text_config": text})["max_model_len"] == 4096
+
+
+def test_overrides_reach_the_language_model_of_a_multimodal_target(check):
+    engine = {"args": ["--hf-overrides", '{"text_config": {"max_position_embeddings": 9000}}']}
+    checked = check(ngram(2), target={"text_config": TARGET}, engine=engine)
+    assert (checked["max_model_len"], checked["memory"]["kv_bytes_per_token"]) == (9000, 8192)
 
 
 def test_the_counts_that_a_trace_states_are_believed(judge, workspace):

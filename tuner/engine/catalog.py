@@ -6,6 +6,8 @@ from typing import Any
 import yaml
 
 from tuner.bundled import bundled
+from tuner.engine.drafter_fit import built_in_fit
+from tuner.engine.model_config import ModelConfig
 from tuner.engine.proposers import WITH_WEIGHTS
 from tuner.engine.versions import SUFFIX_NEEDS_ARCTIC, Release
 
@@ -31,14 +33,13 @@ _SPACES = {
 _QUANTIZED = re.compile(
     r"(-(fp8|(nv|mx)?fp4|bf16|awq|gptq|int[48]|dynamic|block|bnb|[48]bit|(quantized\.)?w\d+a\d+))+$"
 )
-_MTP_LAYERS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules", "num_mtp_layers")
 
 
-def known_entries(model: str, config: dict[str, Any]) -> list[Entry]:
+def known_entries(model: str, config: ModelConfig | None) -> list[Entry]:
     """The entries with draft weights for a hub id or folder and its config.json; `draft_free_entries` has the rest."""
     name = _plain_name(model)
     spaces = [space for pattern, space in _SPACES.items() if re.fullmatch(pattern, name)][:1]
-    if _has_mtp(config):
+    if config and not any(built_in_fit("mtp", config)):
         spaces.append("mtp")
     return [entry for space in spaces for entry in named_space(space) if entry["method"] in WITH_WEIGHTS]
 
@@ -63,13 +64,3 @@ def _plain_name(model: str) -> str:
     cached = re.search(r"models--[^/]+?--([^/]+)/snapshots/", model)
     name = cached[1] if cached else model.rstrip("/").rpartition("/")[2]
     return _QUANTIZED.sub("", name.lower().replace("_", "-")).removeprefix("meta-")
-
-
-def _has_mtp(config: dict[str, Any]) -> bool:
-    if config.get("model_type") == "deepseek_v41":
-        # It counts its DSpark stages under the same key, and vLLM refuses `mtp` for it.
-        return False
-    sections = (config, config.get("text_config"), config.get("mtp_config"))
-    counts = (each.get(key) for each in sections if isinstance(each, dict) for key in _MTP_LAYERS)
-    # Qwen3-Next has its layer without saying so.
-    return config.get("model_type") == "qwen3_next" or any(type(count) is int and count > 0 for count in counts)

@@ -76,8 +76,9 @@ def head_fit(method: str, target: ModelConfig, head: ModelConfig) -> Iterator[Fi
     trained_for = head.section("speculators_config", "verifier").get("architectures")
     if isinstance(trained_for, list) and trained_for and target.architectures:
         if not {_stem(str(name)) for name in trained_for} & set(map(_stem, target.architectures)):
-            names = f"it was trained for a {trained_for[0]}, and the target is a {target.architectures[0]}"
-            yield refused("architecture", f"{names}; {_OTHER_HEAD}")
+            names = f"its config names a {trained_for[0]}, and the target is a {target.architectures[0]}"
+            # vLLM does not read this field, and some training scripts write LlamaForCausalLM whatever the target.
+            yield warning("architecture", f"{names}, so few drafts may be accepted")
     elif method == "eagle" and head.family not in ("", "eagle", target.family) and target.family:
         yield warning("architecture", f"it is a {head.family} head, and the target is {target.family}")
 
@@ -86,6 +87,8 @@ def built_in_fit(method: str, target: ModelConfig) -> Iterator[Finding]:
     """For a drafter that is part of the target's checkpoint."""
     if method == "mtp" and target.model_type.startswith("deepseek_v41"):
         yield refused("mtp", "the target's extra layers are DSpark stages, not MTP layers; use `method: dspark`")
+    elif method == "mtp" and target.model_type == "minimax_m2":
+        yield refused("mtp", "vLLM does not load the MTP layers of MiniMax-M2; remove this entry")
     elif method == "mtp" and not target.mtp_layers:
         yield refused("mtp", "the target has no MTP layers; remove this entry, or name a separate MTP `model`")
     elif method == "dspark" and not target.has_dspark:

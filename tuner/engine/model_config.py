@@ -11,7 +11,9 @@ from tuner.engine.model_files import ModelUnavailable, model_file
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
 _MTP_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules", "num_mtp_layers")
 # vLLM drafts with one MTP layer of these, though their configs may name none.
-_IMPLIED_MTP = re.compile(r"qwen3_next|longcat_flash|mimo_v2|minimax_m3|step3p[57]|dots3_note|gemma4\w*_assistant")
+_IMPLIED_MTP = re.compile(r"qwen3_next|longcat_flash|mimo_v2|minimax_m3|step3p[57]|step5|dots3_note|gemma4\w*_assistant")
+# vLLM finds a DSpark drafter in these checkpoints, though their configs have no `dspark_` keys.
+_IMPLIED_DSPARK = ("minimax_m3", "mistral_large_4", "inkling2")
 # The more specific names first: a DSpark config also has DFlash's keys.
 _HEAD_MARKS = {
     "dspark": r"dspark",
@@ -80,7 +82,8 @@ class ModelConfig:
         """The longest sequence. Where releases derive it differently, the longer of their answers."""
         stated = min((value for key in _CONTEXT_KEYS if (value := self.number(key))), default=None)
         factor, original = self._rope.get("factor"), self._rope.get("original_max_position_embeddings")
-        if not stated or not isinstance(factor, int | float) or self.rope_type in ("llama3", "longrope", "su"):
+        is_scaled = self.rope_type in ("llama3", "longrope", "su") or "gemma3" in self.model_type
+        if not stated or not isinstance(factor, int | float) or is_scaled:
             return stated
         base = original if "yarn" in self.rope_type and isinstance(original, int) else stated
         return max(stated, int(base * factor))
@@ -88,7 +91,7 @@ class ModelConfig:
     @property
     def mtp_layers(self) -> int:
         """vLLM's `n_predict` for the MTP layers inside this checkpoint."""
-        if self.model_type.startswith("mimo_v2"):
+        if self.model_type.startswith("mimo_v2") or self.data.get("mtp_use_repeated_layer"):
             return 1
         keys = self.data | self.section("mtp_config")
         stated = [keys[key] for key in _MTP_KEYS if type(keys.get(key)) is int]
@@ -96,7 +99,7 @@ class ModelConfig:
 
     @property
     def has_dspark(self) -> bool:
-        return any(key.startswith("dspark_") for key in self.data)
+        return self.model_type.startswith(_IMPLIED_DSPARK) or any(key.startswith("dspark_") for key in self.data)
 
     @property
     def head_method(self) -> str | None:
@@ -119,10 +122,14 @@ def read_config(
     if data is None:
         where = posixpath.join(model, subfolder).rstrip("/")
         raise ModelUnavailable("missing" if subfolder else "unreachable", f"{where} has no config.json")
+    return ModelConfig(model, _flat(data) | _flat(overrides or {}), _stored_bytes(model, revision, subfolder))
+
+
+def _flat(data: dict[str, Any]) -> dict[str, Any]:
     for key in ("thinker_config", "text_config", "llm_config", "transformer_layer_config", "model"):
         if isinstance(inner := data.get(key), dict):
             data = data | {name: each for name, each in inner.items() if name != "architectures" and each is not None}
-    return ModelConfig(model, data | (overrides or {}), _stored_bytes(model, revision, subfolder))
+    return data
 
 
 def read_json(model: str, filename: str, revision: str | None) -> dict[str, Any] | None:

@@ -46,7 +46,12 @@ def head_size(method: str, head: ModelConfig, deployment: Deployment) -> Size | 
     """A drafter that shares the target's embeddings. For MTP layers inside the target, `head` is the target."""
     hidden, width = head.hidden_size, _width(deployment)
     if hidden and method == "medusa":
-        count = (medusa_heads(head) or 1) * hidden * (hidden * (head.layers or 1) + (head.vocab_size or 0))
+        heads, blocks = medusa_heads(head) or 1, head.number("num_hidden_layers", "medusa_num_layers") or 1
+        outputs = heads * (head.vocab_size or 0)
+        if head.data.get("original_lm_head"):
+            # All the heads share one output layer.
+            outputs = head.number("truncated_vocab_size", "vocab_size") or 0
+        count = hidden * (heads * blocks * hidden + outputs)
         return Size(count, count, count * width, 0)
     layers = head.mtp_layers if method == "mtp" else head.layers
     if not (hidden and layers and head.attention_heads):

@@ -117,7 +117,7 @@ class Checker:
         finding, target = self.drafters.target_finding, self.drafters.target
         if finding and finding.level == "refused":
             raise PlacedError(("model",), finding.message)
-        if target and "speculators_config" in target.data:
+        if target and target.section("speculators_config"):
             verifier = target.section("speculators_config", "verifier").get("name_or_path") or "its verifier"
             cause = "this is a speculators checkpoint, which turns speculation on by itself, so there is no baseline"
             raise PlacedError(("model",), f"{cause}; name {verifier} here, and this one in `search_space`")

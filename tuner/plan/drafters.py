@@ -72,10 +72,11 @@ class Drafters:
         else:
             size = head_size(method, draft, self._deployment)
             findings += fit.built_in_fit(method, self.target) if built_in else fit.head_fit(method, self.target, draft)
+        findings += self._stated_context(config.get("max_model_len"), draft)
         if any(finding.level == "refused" for finding in findings):
             return DrafterCheck(findings)
         if not built_in and method not in ("medusa", "mtp"):
-            parallel = config.get("draft_tensor_parallel_size") if method == "draft_model" else None
+            parallel = config.get("draft_tensor_parallel_size") if method in ("draft_model", "dspark") else None
             findings += fit.parallel_fit(draft, parallel or self._deployment.tensor_parallel)
             findings += self._context(config, draft, release)
         if not (self.size and size) or (built_in and method == "dspark"):
@@ -108,6 +109,12 @@ class Drafters:
             yield from fit.tokenizer_fit(target, draft)
         elif unread := [each for each in (target, draft) if isinstance(each, Finding)]:
             yield unread[0]
+
+    def _stated_context(self, stated: int | None, draft: ModelConfig) -> Iterator[Finding]:
+        for whose, limit in (("the server's", self.context), ("the drafter's own", draft.context)):
+            if stated and limit and stated > limit:
+                yield refused("context", f"`max_model_len` is above {whose} context, {limit:,}; lower or remove it")
+                return
 
     def _context(self, config: SpeculativeConfig, draft: ModelConfig, release: Release) -> Iterator[Finding]:
         context = config.get("max_model_len") or draft.context

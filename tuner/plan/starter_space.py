@@ -30,7 +30,7 @@ def starter_space(
         method = _method(draft, checker)
         entries.append({"method": method, "model": draft, _DEPTH: _DEPTHS.get(method, {"min": 1, "max": 6})})
     named = {entry["model"] for entry in entries[bool(present) :]}
-    entries += [each for each in known_entries(model, target.data if target else {}) if each.get("model") not in named]
+    entries += [each for each in known_entries(model, target) if each.get("model") not in named]
     # Without a version, only what every recent release runs.
     entries += draft_free_entries(release_of(version or "0.32"))
     kept, left_out = [], []
@@ -52,7 +52,8 @@ def starter_space(
 
 
 def _present_entry(config: SpeculativeConfig, checker: Checker) -> Entry:
-    entry: Entry = {key: {"value": value} if isinstance(value, list | dict) else value for key, value in config.items()}
+    given = {key: value for key, value in config.items() if value is not None}
+    entry: Entry = {key: {"value": value} if isinstance(value, list | dict) else value for key, value in given.items()}
     if entry.get("model") in ("ngram", "[ngram]"):
         return {"method": "ngram"} | {key: value for key, value in entry.items() if key != "model"}
     if "model" in entry:
