@@ -10,6 +10,7 @@ SWAPPED = [*WORDS[:7], WORDS[8], WORDS[7], *WORDS[9:]]
 MEDUSA = {"model_type": "medusa", "hidden_size": 512, "vocab_size": 256, "num_heads": 3}
 DFLASH = HEAD | {"architectures": ["DFlashDraftModel"], "block_size": 8, "dflash_config": {"target_layer_ids": [1, 14]}}
 DSPARK = HEAD | {"architectures": ["Qwen3DSparkModel"], "num_attention_heads": 2}
+ALLOW_LONG = {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}
 SHORT = {"max_position_embeddings": 512}
 
 
@@ -67,6 +68,7 @@ RULES = [
     ("eagle3", speculators("Qwen3ForCausalLM"), {}, "warning architecture", "names a Qwen3ForCausalLM"),
     ("eagle3", EAGLE3, {"options": {"max_model_len": 8192}}, "refused context", "above the server's context, 4,096"),
     ("eagle3", EAGLE3 | SHORT, {"options": {"max_model_len": 1024}}, "refused context", "drafter's own context, 512"),
+    ("eagle3", EAGLE3 | SHORT, {"options": {"max_model_len": 1024}, "engine": {"env": ALLOW_LONG}}, "fine", ""),
     ("medusa", MEDUSA, {}, "fine", ""),
     ("medusa", MEDUSA | {"num_heads": 2}, {}, "refused depth", "at most 2"),
     ("medusa", MEDUSA | {"hidden_size": 64}, {}, "refused hidden_size", "64"),
@@ -210,6 +212,9 @@ def test_the_command_line_wins_over_the_config_file(check, tmp_path):
         ({"strategy": "grid"}, 1 + 9 + 2, 36),
         ({"strategy": "guided"}, 1 + 4 + 2, 21),
         ({"strategy": "grid", "budget": {"starts": 5}}, 5, 15),
+        ({"strategy": "grid", "budget": {"starts": 4}}, 4, 12),
+        ({"strategy": "grid", "budget": {"starts": 3}}, 2, 6),
+        ({"strategy": "grid", "budget": {"starts": 2}}, 2, 6),
         ({"strategy": "grid", "budget": {"minutes": 19}}, 6, 18),
     ],
 )

@@ -11,7 +11,9 @@ from tuner.engine.model_files import ModelUnavailable, model_file
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
 _MTP_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules", "num_mtp_layers")
 # vLLM drafts with one MTP layer of these, though their configs may name none.
-_IMPLIED_MTP = re.compile(r"qwen3_next|longcat_flash|mimo_v2|minimax_m3|step3p[57]|step5|dots3_note|gemma4\w*_assistant")
+_IMPLIED_MTP = re.compile(
+    r"qwen3_next|longcat_flash|mimo_v2|minimax_m3|step3p[57]|step5|dots3_note|gemma4\w*_assistant"
+)
 # vLLM finds a DSpark drafter in these checkpoints, though their configs have no `dspark_` keys.
 _IMPLIED_DSPARK = ("minimax_m3", "mistral_large_4", "inkling2")
 # The more specific names first: a DSpark config also has DFlash's keys.

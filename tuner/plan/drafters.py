@@ -40,6 +40,7 @@ class DrafterCheck:
 class Drafters:
     def __init__(self, spec: StudySpec, deployment: Deployment, site: Site, trace: Trace) -> None:
         self._spec, self._deployment, self._trace = spec, deployment, trace
+        self._allows_long = site.environment.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "").lower() in ("1", "true")
         self.models = Models(spec.model, deployment, site)
         read = self.models.target()
         self.target = read if isinstance(read, ModelConfig) else None
@@ -111,7 +112,8 @@ class Drafters:
             yield unread[0]
 
     def _stated_context(self, stated: int | None, draft: ModelConfig) -> Iterator[Finding]:
-        for whose, limit in (("the server's", self.context), ("the drafter's own", draft.context)):
+        own = None if self._allows_long else draft.context
+        for whose, limit in (("the server's", self.context), ("the drafter's own", own)):
             if stated and limit and stated > limit:
                 yield refused("context", f"`max_model_len` is above {whose} context, {limit:,}; lower or remove it")
                 return
