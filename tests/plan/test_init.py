@@ -7,6 +7,9 @@ from tests.plan.models import DRAFT, EAGLE3, TARGET, files, hub, install_vllm, w
 from tests.support import ROOT, chat, rows
 from tuner.errors import InputError
 from tuner.plan.serve_command import from_serving
+from tuner.plan.starter import starter
+from tuner.study.schema import Budget
+from tuner.study.trace_source import TraceSource
 
 EXAMPLE = ROOT / "traces" / "code_and_json.jsonl"
 
@@ -99,6 +102,9 @@ def test_a_config_file_is_written_out_as_flags(tmp_path):
             ["--seed", "-1"],
             None,
         ),
+        ("vllm serve -tp 2 org/m &> log", ["vllm"], ["-tp", "2"], None),
+        ("vllm serve --tokenizer org/m org/m", ["vllm"], ["--tokenizer", "org/m"], None),
+        ("vllm serve org/m --api-k a --hf_tok=t", ["vllm"], [], None),
         ("vllm serve org/m --api-key a b --disable-log-stats --hf-token=t | tee log", ["vllm"], [], None),
         (
             "vllm serve org/m --spec-tokens 3 --speculative_config.method mtp",
@@ -111,6 +117,51 @@ def test_a_config_file_is_written_out_as_flags(tmp_path):
 def test_command_lines(line, command, args, speculation):
     served = from_serving("org/m", line, None)
     assert (served.engine.command, served.engine.args, served.speculative_config) == (command, args, speculation)
+
+
+@pytest.mark.parametrize(
+    ("launcher", "command"),
+    [
+        ("export HF_TOKEN=hf_sesame;", ""),
+        ("export HF_TOKEN=hf_sesame && nohup", ""),
+        ("sudo HF_TOKEN=hf_sesame", "sudo"),
+        ("docker run -e HF_TOKEN=hf_sesame -e A=1 image", "docker run -e HF_TOKEN -e A=1 image"),
+        ("docker run --env=HF_TOKEN=hf_sesame image", "docker run --env=HF_TOKEN image"),
+    ],
+)
+def test_a_secret_before_the_command_is_used_but_not_kept(launcher, command):
+    served = from_serving("org/m", f"{launcher} vllm serve org/m --hf-token --seed 1", None)
+    assert (served.engine.command, served.engine.env) == ([*command.split(), "vllm"], {})
+    assert (served.secrets, served.notes[-1][:18]) == ({"HF_TOKEN": "hf_sesame"}, "Left out HF_TOKEN:")
+
+
+@pytest.fixture
+def start(workspace, vllm):
+    def run(flags="", starts=24):
+        model = write_model(workspace.folder / "m", TARGET)
+        served, source = from_serving(model, f"{vllm} serve {model} {flags}", None), TraceSource(path=str(EXAMPLE))
+        keys = {"folder": workspace.folder, "drafts": [], "budget": Budget(starts=starts), "vllm_version": None}
+        return starter(model, source, served, **keys)
+
+    return run
+
+
+@pytest.mark.parametrize(("starts", "said"), [(3, True), (4, False)])
+def test_a_budget_too_small_to_confirm_is_explained(start, starts, said):
+    study = start(starts=starts)
+    assert ["one candidate" in text for text in (study.text, " ".join(study.notes))] == [said, said]
+
+
+def test_a_secret_inside_a_value_makes_the_study_private(start, tmp_path):
+    study = start("--otlp-traces-endpoint http://me:sesame@localhost")
+    study.write(tmp_path / "a.yaml")
+    assert (tmp_path / "a.yaml").stat().st_mode & 0o077 == 0
+    assert "seems to hold a secret" in study.notes[-1]
+
+
+def test_nulls_in_the_present_config_mean_nothing(start):
+    study = start("""-sc '{"method": "ngram", "model": null, "num_speculative_tokens": 7}'""")
+    assert study.search_space[0] == {"method": "ngram", "num_speculative_tokens": 7}
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from tuner.plan.check import Check
 from tuner.plan.loads import Schedule
-from tuner.search.budget import CONFIRMATION_STARTS
-from tuner.study.schema import StudySpec
+from tuner.search.budget import CONFIRMATION_STARTS, search_starts_left
+from tuner.study.schema import Budget, StudySpec
 from tuner.study.wording import counted
 
 _START_S = 120
@@ -55,6 +55,16 @@ def outline(spec: StudySpec, schedule: Schedule, check: Check, *, simulated: boo
     wanted = len(check.usable)
     if spec.strategy == "guided":
         wanted = min(wanted, _GUIDED_STARTS_PER_DRAFTER * len({candidate.drafter for candidate in check.usable}))
-    # A budget too small for both goes to the search.
-    confirmation = CONFIRMATION_STARTS if wanted and affordable >= 2 + CONFIRMATION_STARTS else 0
-    return Outline(len(check.usable), min(wanted, affordable - 1 - confirmation), confirmation, start_s, loads_s)
+    after_baseline = spec.budget.model_copy(update={"starts": affordable - 1})
+    search = min(wanted, search_starts_left(after_baseline, []))
+    confirmation = CONFIRMATION_STARTS if search and after_baseline.starts - search >= CONFIRMATION_STARTS else 0
+    return Outline(len(check.usable), search, confirmation, start_s, loads_s)
+
+
+def small_budget_note(budget: Budget) -> str | None:
+    if budget.starts >= (enough := 2 + CONFIRMATION_STARTS):
+        return None
+    return (
+        f"A budget of {budget.starts} starts measures the baseline and one candidate, and cannot confirm it; "
+        f"that takes {enough} starts, and each further candidate one more."
+    )

@@ -15,12 +15,15 @@ from tuner.engine.deployment import config_arguments, without_flags
 from tuner.engine.installation import runs_elsewhere
 from tuner.errors import InputError
 from tuner.study.schema import Engine
-from tuner.study.secrets import SECRET_FLAGS, flag_name, without_secrets
+from tuner.study.secrets import SECRET_FLAGS, flag_name, hide_secrets, secret_flag, without_secrets
 from tuner.study.space import SpeculativeConfig
 
 _EXAMPLE = "write it like `VAR=value vllm serve MODEL --flag value`"
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
-_SHELL = re.compile(r"[|&;]+|\d?>.*")
+_SHELL = re.compile(r"[|&;]+|[\d&]?>.*")
+_PREAMBLE = ("env", "export", "exec", "nohup", "&&", ";")
+_ENV_FLAGS = ("-e", "--env")
+_NAMES_A_MODEL = ("--served-model-name", "--tokenizer", "--hf-config-path", "--generation-config")
 _OLD_ENTRY = ["-m", "vllm.entrypoints.openai.api_server"]
 _SHORTHANDS = {"--spec-method": "method", "--spec-model": "model", "--spec-tokens": "num_speculative_tokens"}
 _SPECULATION = ("--speculative-config", "-sc")
@@ -43,7 +46,7 @@ class Served:
 
 def from_serving(model: str, command_line: str | None, config: Path | None) -> Served:
     command, env, args = _split("vllm serve" if command_line is None else command_line)
-    args, served_model = (args[1:], args[0]) if args and not args[0].startswith("-") else (args, None)
+    args, served_model = _without_model(args, model)
     files = [config, flag_value(args, "--config")]
     args = [*(each for file in files if file for each in config_arguments(Path(file))), *args]
     served_model = served_model or flag_value(args, "--model")
@@ -51,20 +54,57 @@ def from_serving(model: str, command_line: str | None, config: Path | None) -> S
         flag = "--serve" if command_line else "--config"
         raise InputError(f"{flag}: this serves {served_model}, not {model}; name the same model in both")
     args, speculation = without_flags(without_flags(args, "--model", "--config")[0], *_SPECULATION, *_SHORTHANDS)
-    secrets = {"HF_TOKEN": token} if (token := flag_value(args, "--hf-token")) else {}
-    notes = []
+    args = [full + each[len(flag_name(each)) :] if (full := secret_flag(each)) else each for each in args]
+    command, secrets = _without_secret_variables(command)
+    secrets |= {key: value for key, value in env.items() if _is_secret(key, value)}
+    notes, token = [], flag_value(args, "--hf-token")
     for flags, why in _LEFT_OUT.items():
         args, taken = without_flags(args, *flags)
         if names := [name for name in flags if name in map(flag_name, taken)]:
             notes.append(f"Left out {', '.join(names)}: {why}.")
-    hidden = without_secrets(Engine(env=env)).env
-    secrets |= {key: value for key, value in env.items() if hidden[key] != value}
-    if names := [key for key in env if key in secrets or key == "CUDA_VISIBLE_DEVICES"]:
+    if names := [*secrets, *(env.keys() & {"CUDA_VISIBLE_DEVICES"})]:
         notes.append(f"Left out {', '.join(names)}: export what is needed in the shell that runs spectune.")
     engine = Engine(command=command, args=args, env={key: value for key, value in env.items() if key not in names})
     if unset := next((each for each in [*args, *engine.env.values()] if re.search(r"\$[{(A-Za-z_]", each)), None):
-        raise InputError(f"--serve: `{unset}` needs a shell; put its value in its place")
+        raise InputError(f"--serve: `{hide_secrets(unset, engine)}` needs a shell; put its value in its place")
+    # A bare --hf-token means the token of `hf auth login`.
+    if token and not token.startswith("-"):
+        secrets["HF_TOKEN"] = token
     return Served(engine, secrets, _speculative_config(speculation), tuple(notes))
+
+
+def _without_model(args: list[str], model: str) -> tuple[list[str], str | None]:
+    """vLLM takes the model after the flags too."""
+    if args and not args[0].startswith("-"):
+        return args[1:], args[0]
+    flag = ""
+    for position, argument in enumerate(args):
+        if argument.startswith("-"):
+            flag = "" if "=" in argument else flag_name(argument)
+        elif argument == model and flag not in ("--model", "--spec-model", *_NAMES_A_MODEL):
+            return [*args[:position], *args[position + 1 :]], model
+        elif flag != "--served-model-name":
+            flag = ""
+    return args, None
+
+
+def _is_secret(name: str, value: str) -> bool:
+    return without_secrets(Engine(env={name: value})).env[name] != value
+
+
+def _without_secret_variables(command: list[str]) -> tuple[list[str], dict[str, str]]:
+    """Those that a launcher sets. After `-e NAME`, a container takes the value from the shell."""
+    kept, secrets = list[str](), dict[str, str]()
+    for word in command:
+        flag = "--env=" if word.startswith("--env=") else ""
+        name, _, value = word.removeprefix(flag).partition("=")
+        if not (_ASSIGNMENT.match(word.removeprefix(flag)) and _is_secret(name, value)):
+            kept.append(word)
+            continue
+        secrets[name] = value
+        if flag or (kept and kept[-1] in _ENV_FLAGS):
+            kept.append(flag + name)
+    return kept, secrets
 
 
 def _split(command_line: str) -> tuple[list[str], dict[str, str], list[str]]:
@@ -72,10 +112,10 @@ def _split(command_line: str) -> tuple[list[str], dict[str, str], list[str]]:
         words = [os.path.expandvars(word) for word in shlex.split(command_line.replace("\\\n", " "))]
     except ValueError as error:
         raise InputError(f"--serve: {str(error).lower()}; {_EXAMPLE}") from None
-    words = list(itertools.dropwhile(lambda word: word in ("env", "exec", "nohup"), words))
-    assignments = list(itertools.takewhile(_ASSIGNMENT.match, words))
+    preamble = list(itertools.takewhile(lambda word: word in _PREAMBLE or _ASSIGNMENT.match(word), words))
+    assignments = [word.removesuffix(";") for word in preamble if word not in _PREAMBLE]
     env = {name: os.path.expanduser(value) for name, _, value in (each.partition("=") for each in assignments)}
-    words = list(itertools.takewhile(lambda word: not _SHELL.fullmatch(word), words[len(assignments) :]))
+    words = list(itertools.takewhile(lambda word: not _SHELL.fullmatch(word), words[len(preamble) :]))
     if words[1:3] == _OLD_ENTRY:
         return [str(Path(words[0]).with_name("vllm"))], env, words[3:]
     if "serve" not in words[1:]:

@@ -14,6 +14,7 @@ from tuner.engine.arguments import check_arguments
 from tuner.engine.deployment import Deployment
 from tuner.errors import InputError
 from tuner.plan.check import Checker
+from tuner.plan.outline import small_budget_note
 from tuner.plan.serve_command import Served
 from tuner.plan.site import survey
 from tuner.plan.starter_space import starter_space
@@ -79,6 +80,10 @@ def starter(
     notes = [*served.notes, *trace.notes, *(f"Left out {each}" for each in left_out)]
     if unread := checker.drafters.target_finding:
         notes.append(f"Drafters were chosen by the model's name alone, since spectune {unread.message}.")
+    if small := small_budget_note(budget):
+        notes.append(small)
+    if has_secrets := without_secrets(spec.engine) != spec.engine:
+        notes.append("A flag's value seems to hold a secret, so only you may read the study. Do not share it as it is.")
     trace_keys = source.model_dump(mode="json", exclude_defaults=True)
     trace_keys |= {key: _anchored(trace_keys[key], folder) for key in ("path", "prompts") if key in trace_keys}
     lines = [
@@ -92,10 +97,10 @@ def starter(
         "# Each entry is a --speculative-config; a list is a choice, and {min, max} a range.",
         *_list("search_space", space),
         *(f"  # Left out {' '.join(each.split())}" for each in left_out),
-        "# Each start loads the model again. The study ends sooner if it has its answer.",
+        f"# {small or 'Each start loads the model again. The study ends sooner if it has its answer.'}",
         f"budget: {_flow(budget.model_dump(exclude_none=True))}",
     ]
-    return Starter(name, "\n".join(lines) + "\n", space, notes, without_secrets(spec.engine) != spec.engine)
+    return Starter(name, "\n".join(lines) + "\n", space, notes, has_secrets)
 
 
 def _engine_lines(engine: Engine, folder: Path) -> Iterator[str]:
