@@ -31,6 +31,7 @@ from tuner.workload.scan import Scan
 from tuner.workload.spool import Spool
 
 _LOG_BATCH = 2000
+_DOCKER_PART_BYTES = 16_384
 
 
 def scan_files(files: list[Path], source: TraceSource, spool: Spool | None, *, with_times: bool = True) -> Scan:
@@ -160,11 +161,20 @@ def _log_lines(opened: Json | Log) -> Iterator[tuple[int, str, Any]]:
             for number, text in enumerate(block.decode(errors="replace").split("\n"), start=start):
                 yield number, text, None
         return
+    parts: dict[str, list[str]] = {}
     for lines, rows in opened.values():
         for number, row in zip(lines, map(folded, rows), strict=True):
             text, time = str(first(row, *LOG_MESSAGE)), first(row, "created", "timestamp", "time", "asctime")
+            if "log" in row and "stream" in row:
+                # Docker splits a line into records of 16 KiB, and only the last has the line end.
+                parts.setdefault(stream := str(row["stream"]), []).append(text)
+                if not text.endswith("\n") and len(text.encode(errors="replace")) >= _DOCKER_PART_BYTES:
+                    continue
+                text = "".join(parts.pop(stream))
             # vLLM's own date format has no year, and is read as it is at the start of a line.
             yield (number, f"{time} {text}", None) if str(time)[2:3] == "-" else (number, text, time)
+    for unfinished in parts.values():
+        yield number, "".join(unfinished), time
 
 
 def _add_log(scan: Scan, records: Iterator[Record]) -> None:

@@ -73,7 +73,11 @@ def _note_columns(scan: Scan, names: list[str], columns: dict[str, str]) -> None
 
 
 def _listed(names: list[str]) -> str:
-    return ", ".join(map(shown, names[:_NAMES_SHOWN])) + (", ..." if len(names) > _NAMES_SHOWN else "")
+    # In a file without a header, the names are the first row, and may be a prompt.
+    safe = (
+        shown(name) if len(name) <= 40 and len(name.split()) <= 4 else "a long text" for name in names[:_NAMES_SHOWN]
+    )
+    return ", ".join(safe) + (", ..." if len(names) > _NAMES_SHOWN else "")
 
 
 def json_table(opened: Json, scan: Scan) -> Table:

@@ -91,6 +91,11 @@ class Scan:
     def text_columns(self, records: list[Record]) -> dict[str, Array]:
         columns = {name: _numbers(records, name) for name in ("characters", "structured")}
         columns["temperature"] = np.array([each.temperature for each in records], dtype=float)
+        if any(key.startswith("guided_") for each in records if each.structured for key in each.body or ()):
+            self.reading.note(
+                "Some requests use `guided_*` fields, which today's vLLM ignores, so their answers follow no grammar. "
+                "If your server honours them, rewrite them as `structured_outputs`."
+            )
         answers = [each.answer for each in records]
         columns["answer_characters"] = np.array([UNKNOWN if each is None else len(each) for each in answers])
         columns["drop"] = self.reasons.places(map(attrgetter("drop"), records))

@@ -4,6 +4,7 @@ from typing import Any
 
 from tuner.workload.formats.conversations import unanswered_turns
 from tuner.workload.formats.openai import add_request
+from tuner.workload.formats.parameters import sampling
 from tuner.workload.formats.record import Reading, Record, Row, count, first, folded, label, tags_of
 
 _MEDIA = frozenset({"image", "images", "audio", "audios", "video", "videos"})
@@ -40,7 +41,7 @@ def records(row: Row, reading: Reading) -> list[Record]:
 
 def _fields(turn: Row, record: Record) -> Row:
     fields = {"tools": turn.get("tools"), "max_tokens": max(record.output_tokens, 0)}
-    return {key: value for key, value in fields.items() if value} | dict(turn.get("extra", {}))
+    return {key: value for key, value in fields.items() if value} | sampling(turn) | dict(turn.get("extra", {}))
 
 
 def _text(value: Any) -> str:

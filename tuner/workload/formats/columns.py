@@ -33,6 +33,8 @@ _NAMES = {
     "tags.type": "type",
 }
 KNOWN_NAMES = frozenset(name for names in _NAMES.values() for name in names.split())
+TIME_NAMES = tuple(_TIMES.split())
+TIME_NAMES_WITH_UNIT = frozenset(_NAMES["time"].split()).difference(TIME_NAMES)
 TEXT_FIELDS = frozenset({"prompt", "messages", "body"})
 
 _UNIT_SUFFIX = re.compile(rf"(?:{'|'.join(_TIMES.split())})({'|'.join(_UNITS)})")

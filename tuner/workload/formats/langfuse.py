@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from tuner.workload.files.json_values import embedded
-from tuner.workload.formats.messages import answer_text, chat_body, sampling
+from tuner.workload.formats.messages import answer_text, chat_body
+from tuner.workload.formats.parameters import sampling, sendable
 from tuner.workload.formats.record import (
     ODD_SHAPES,
     UNKNOWN,
@@ -58,8 +59,7 @@ def _record(row: Row, trace: Row, kind: str) -> Record:
             if any(mark in logged for mark in _CUT):
                 raise DroppedError("truncated")
             if body := chat_body(row.get("input")):
-                model = {"model": record.model} if record.model else {}
-                record.set_body(model | body | sampling(row.get("modelparameters")))
+                record.set_body(sendable(body | sampling(row.get("modelparameters")), record.model))
     return record
 
 

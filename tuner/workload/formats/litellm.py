@@ -5,7 +5,8 @@ from typing import Any
 import msgspec
 
 from tuner.workload.files.json_values import embedded
-from tuner.workload.formats.messages import add_response, chat_body, sampling
+from tuner.workload.formats.messages import add_response, chat_body
+from tuner.workload.formats.parameters import sampling, sendable
 from tuner.workload.formats.record import DroppedError, Reading, Record, Row, count, folded, label, tags_of
 
 _MARKS = {b"redacted-by-litellm": "redacted", b"litellm_truncated": "truncated"}
@@ -33,7 +34,7 @@ def records(row: Row, reading: Reading) -> list[Record]:
             record.answer = None
         with record.reading_text():
             if body := _body(row, call):
-                record.set_body(({"model": record.model} if record.model else {}) | body)
+                record.set_body(sendable(body, record.model))
     return [record]
 
 

@@ -1,10 +1,11 @@
 """Rebuild a chat request from the many shapes in which tracing tools log messages."""
 
 import json
+import re
 from typing import Any
 
-from tuner.workload.files.cells import is_blank
 from tuner.workload.files.json_values import embedded
+from tuner.workload.formats.parameters import sampling
 from tuner.workload.formats.record import UNKNOWN, DroppedError, Record, Row, count, first, require_unredacted
 
 ROLES = {
@@ -14,14 +15,8 @@ ROLES = {
     **dict.fromkeys(("tool", "function"), "tool"),
 }
 
-_NUMBERS = ("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
-_WHOLE = ("max_tokens", "max_completion_tokens", "min_tokens", "top_k", "seed", "n")
-_AS_THEY_ARE = (
-    *("stop", "tools", "tool_choice", "parallel_tool_calls", "response_format", "logit_bias", "ignore_eos"),
-    *("reasoning_effort", "chat_template_kwargs", "structured_outputs", "guided_json", "guided_regex"),
-    *("guided_choice", "guided_grammar"),
-)
-_SPELLINGS = {"max_output_tokens": "max_tokens", "stop_sequences": "stop", "choice.count": "n"}
+# Messages as JSON that does not parse: a limit on the length of a logged value has cut it.
+_CUT = re.compile(r'\s*(?:\[\s*\{|\{\s*"(?:messages|contents|input|prompt|role|model)")')
 _MEDIA = ("image_url", "input_audio", "audio_url", "video_url")
 _CALLS = ("tool_call", "tool_use", "function_call")
 _RESULTS = ("tool_call_response", "tool_result", "function_call_output")
@@ -35,14 +30,18 @@ def chat_body(logged: Any, system: Any = None) -> Row | None:
         if not logged:
             return None
         extra = sampling(logged)
-        system = system or first(logged, "system", "instructions", "system_instruction", "systemInstruction")
+        config = logged["config"] if isinstance(logged.get("config"), dict) else {}
+        system = system or first(config | logged, "system", "instructions", "system_instruction", "systemInstruction")
         logged = embedded(first(logged, "messages", "contents", "input", "prompt"))
         if logged is None:
             raise DroppedError("unsupported")
     if not logged:
         return None
+    system = embedded(system)
+    if any(isinstance(each, str) and _CUT.match(each) for each in (logged, system)):
+        raise DroppedError("truncated")
     items = logged if isinstance(logged, list) else [logged]
-    if system := embedded(system):
+    if system:
         items = [{"role": "system", "content": system.get("parts") if isinstance(system, dict) else system}, *items]
     tools = [item["content"] for item in items if _is_tool_definition(item)]
     messages = [message for item in items if not _is_tool_definition(item) for message in _messages(item)]
@@ -50,27 +49,6 @@ def chat_body(logged: Any, system: Any = None) -> Row | None:
         return None
     _link_tool_results(messages)
     return {"messages": messages} | extra | ({"tools": tools} if tools else {})
-
-
-def sampling(parameters: Any) -> Row:
-    """The fields of a request among logged parameters, which hold other things too, and numbers as text."""
-    parameters = embedded(parameters)
-    if not isinstance(parameters, dict):
-        return {}
-    fields: Row = sampling(parameters.get("extra_body"))
-    for key, value in parameters.items():
-        key = _SPELLINGS.get(key, key)
-        if is_blank(value) and (value != "none" or key not in _AS_THEY_ARE):
-            continue
-        if key in _NUMBERS:
-            fields[key] = float(value) if isinstance(value, str) else value
-        elif key in _WHOLE:
-            fields[key] = int(float(value)) if isinstance(value, str) and "." in value else int(value)
-        elif key in _AS_THEY_ARE:
-            fields[key] = {"true": True, "false": False}.get(str(value).lower(), embedded(value))
-    if isinstance(fields.get("tools"), list):
-        fields["tools"] = [_tool(each) for each in fields["tools"]]
-    return {key: value for key, value in fields.items() if value != []}
 
 
 def add_response(record: Record, response: Any) -> None:
@@ -171,14 +149,6 @@ def _call_id(part: Row) -> Any:
 
 def _as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def _tool(tool: Any) -> Any:
-    if not isinstance(tool, dict) or "function" in tool or "name" not in tool:
-        return tool
-    schema = first(tool, "parameters", "input_schema")
-    function = {"name": tool["name"], "description": tool.get("description"), "parameters": embedded(schema)}
-    return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
 
 
 def _is_tool_definition(item: Any) -> bool:

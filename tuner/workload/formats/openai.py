@@ -2,9 +2,12 @@
 
 from typing import Any
 
+from tuner.study.trace_source import setting
 from tuner.workload.files.cells import fold
 from tuner.workload.files.json_values import embedded
+from tuner.workload.formats.columns import TIME_NAMES, TIME_NAMES_WITH_UNIT
 from tuner.workload.formats.messages import add_response, answer_text, chat_body
+from tuner.workload.formats.parameters import sampling, sendable
 from tuner.workload.formats.record import (
     DroppedError,
     Reading,
@@ -18,30 +21,37 @@ from tuner.workload.formats.record import (
     tags_of,
 )
 
-_TIME = ("time", "timestamp", "starttime", "createdat", "created")
 _SESSION = ("session", "sessionid", "conversationid")
-_BESIDE_THE_BODY = frozenset({*_TIME, *_SESSION, "tags", "response", "id", "prompttokens", "outputtokens"})
+_BESIDE_THE_BODY = frozenset({*TIME_NAMES, *_SESSION, "tags", "response", "id", "prompttokens", "outputtokens"})
 _POOLING = ("embed", "rerank", "score", "classify", "pooling")
 
 
 def body_records(row: Row, reading: Reading) -> list[Record]:
     beside = folded(row)
     record = Record(
-        first(beside, *_TIME),
+        first(beside, "time", *TIME_NAMES),
         prompt_tokens=count(beside.get("prompttokens")),
         output_tokens=count(beside.get("outputtokens")),
         session=label(first(beside, *_SESSION)),
         tags=tags_of(beside.get("tags")),
     )
+    if record.time is None and not TIME_NAMES_WITH_UNIT.isdisjoint(beside):
+        name = next(key for key in row if fold(key) in TIME_NAMES_WITH_UNIT)
+        reading.note(f"`{name}` was not read as the arrival time; rename it to `time`, and set {setting('time_unit')}.")
     add_response(record, beside.get("response"))
     body = {key.strip().lower(): value for key, value in row.items() if fold(key) not in _BESIDE_THE_BODY}
-    messages = body.get("messages")
-    is_example = isinstance(messages, list) and len(messages) > 1 and len(body) == 1 + ("tools" in body)
-    if is_example and body["messages"][-1].get("role") == "assistant":
-        reading.note("Rows with only `messages` that end with the assistant's were read as a prompt and its answer.")
+    if _is_example(body):
+        reading.note("Rows with no request fields that end with the assistant's were read as a prompt and its answer.")
         record.answer, body["messages"] = answer_text(body["messages"][-1]), body["messages"][:-1]
     add_request(record, body)
     return [record]
+
+
+def _is_example(body: Row) -> bool:
+    """A row of a data set. A request may end with the assistant's message too, for the model to go on with."""
+    messages = body.get("messages")
+    answered = isinstance(messages, list) and len(messages) > 1 and messages[-1].get("role") == "assistant"
+    return answered and "model" not in body and sampling(body).keys() <= {"tools", "parallel_tool_calls"}
 
 
 def batch_records(row: Row, reading: Reading) -> list[Record]:
@@ -78,8 +88,14 @@ def add_request(record: Record, body: Any, route: str = "") -> None:
                 raise DroppedError("truncated")
             if (body := chat_body(body)) is None:
                 return
+            body = sendable(body, record.model)
         elif route.startswith("/") and "completions" not in route:
             raise DroppedError("unsupported")
+        elif "messages" in body and body.get("system"):
+            # Anthropic's shape. The chat route would ignore its system prompt.
+            if (body := chat_body(body)) is None:
+                return
+            body = sendable(body, record.model)
         record.set_body(body)
         require_unredacted(body.get("prompt"))
         for message in body.get("messages", ()):

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from tuner.workload.files.json_values import embedded
-from tuner.workload.formats.messages import answer_text, chat_body, sampling
+from tuner.workload.formats.messages import answer_text, chat_body
+from tuner.workload.formats.parameters import sampling, sendable
 from tuner.workload.formats.record import (
     ODD_SHAPES,
-    DroppedError,
     Reading,
     Record,
     Row,
@@ -75,25 +75,27 @@ def _record(span: Row, attributes: Row, resource: Row, operation: str) -> Record
         record.answer = answer_text(_logged(attributes, _OUTPUT))
         with record.reading_text():
             if body := _body(attributes, operation):
-                record.set_body(({"model": record.model} if record.model else {}) | body)
+                record.set_body(sendable(body, record.model))
     return record
 
 
 def _body(attributes: Row, operation: str) -> Row | None:
-    logged = embedded(_logged(attributes, _INPUT))
-    if isinstance(logged, str) and logged.startswith("[{"):
-        # The SDK's limit on an attribute's length cuts the JSON.
-        raise DroppedError("truncated")
-    body = chat_body(logged, attributes.get("gen_ai.system_instructions"))
+    body = chat_body(_logged(attributes, _INPUT), attributes.get("gen_ai.system_instructions"))
     if body is None:
         return None
     if operation in ("text_completion", "completion") and len(body["messages"]) == 1:
         body = {"prompt": body["messages"][0]["content"]}
     fields = {key.removeprefix(_REQUEST): value for key, value in attributes.items() if key.startswith(_REQUEST)}
-    fields["tools"] = attributes.get("gen_ai.tool.definitions")
+    fields["tools"] = _tools(attributes)
     if attributes.get("gen_ai.output.type") == "json":
         fields["response_format"] = {"type": "json_object"}
     return body | sampling(attributes.get("llm.invocation_parameters")) | sampling(fields)
+
+
+def _tools(attributes: Row) -> Any:
+    if spread := _logged(attributes, ("llm.tools",)):
+        return [embedded(each["tool"]["json_schema"]) for each in spread]
+    return _logged(attributes, ("gen_ai.tool.definitions", "llm.request.functions"))
 
 
 def _logged(attributes: Row, names: tuple[str, ...]) -> Any:

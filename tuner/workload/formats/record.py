@@ -21,7 +21,8 @@ ODD_SHAPES = (ValueError, TypeError, AttributeError, LookupError, OverflowError)
 
 _NUMBER_KEYS = frozenset({"temperature", "top_p", "max_tokens", "max_completion_tokens", "n"})
 _GRAMMARS = frozenset({"structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"})
-_REDACTED = ("redacted-by-litellm", "[REDACTED]", "<REDACTED>", "__REDACTED__", "REDACTED")
+_REDACTED = frozenset({"redactedbylitellm", "redacted"})
+_CUT = "litellm_truncated skipped "
 
 
 class DroppedError(Exception):
@@ -140,8 +141,15 @@ def tags_of(value: Any) -> Tags:
 
 
 def require_unredacted(text: object) -> None:
-    if isinstance(text, str) and text in _REDACTED:
-        raise DroppedError("redacted")
+    """Of a text or a list of parts. LiteLLM's marks also reach the tables that are made from its logs."""
+    if isinstance(text, list):
+        for part in text:
+            require_unredacted(part.get("text") if isinstance(part, dict) else part)
+    elif isinstance(text, str):
+        if len(text) < 30 and text.strip("[]<>_* \n").replace("-", "").lower() in _REDACTED:
+            raise DroppedError("redacted")
+        if _CUT in text:
+            raise DroppedError("truncated")
 
 
 def _prompt_characters(body: Row) -> int:

@@ -91,7 +91,10 @@ class VllmLog:
             if request := self._by_engine_id.get(event[2]):
                 self._add_output(request.record, literal, ids, after, time)
             return
-        request = self._by_engine_id.get(event[2]) or self._claim(event[2], line, time)
+        request = self._by_engine_id.get(event[2])
+        # Clients that set X-Request-Id may use one id for many requests.
+        if request is None or (request.prompt if event[4] else request.params) is not None:
+            request = self._claim(event[2], line, time)
         request.prompt = literal[1] if literal else request.prompt
         if ids:
             request.prompt_ids, request.record.prompt_tokens = ids[1], _length(ids[1])
@@ -166,6 +169,10 @@ class VllmLog:
         record.temperature, record.structured = fields.get("temperature"), "structured_outputs" in fields
         prompt = text or msgspec.json.decode(f"[{request.prompt_ids or ''}]")
         if not prompt:
+            return
+        if not fields:
+            # The line was cut within its parameters, or they are those of a beam search.
+            record.drop = "unsupported" if "BeamSearchParams(" in (request.params or "") else "truncated"
             return
         # Only a cut gives as many characters as tokens.
         if len(prompt) == self._limit or (text and len(text) == record.prompt_tokens > 16):

@@ -12,8 +12,8 @@ from tuner.workload.formats.record import Row
 _OPTIONAL = {"n": 1, "presence_penalty": 0, "frequency_penalty": 0, "min_p": 0, "min_tokens": 0, "ignore_eos": False}
 _ALWAYS = ("temperature", "top_p", "top_k", "repetition_penalty", "seed", "max_tokens")
 _SCALAR = re.compile(rf"\b({'|'.join([*_OPTIONAL, *_ALWAYS])})=(-?\d[\d.e+-]*|True|False|None)")
-_NESTED = re.compile(r"\bstop(?:_token_ids)?=\[[^\]]|\b(?:structured_outputs|guided_decoding)=(?!None)")
-_CALL = re.compile(r"SamplingParams\(.*\)(?=, (?:prompt_token_ids|lora_request): )")
+_NESTED = re.compile(r"\b(?:stop|stop_token_ids|bad_words)=\[[^\]]|\b(?:structured_outputs|guided_decoding)=(?!None)")
+_CALL = re.compile(r"SamplingParams\(.*\)(?=, (?:prompt[_ ]token[_ ]ids|lora_request): )")
 _GRAMMARS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
 
 
@@ -26,7 +26,10 @@ def request_fields(logged: str) -> Row:
         values = {key: msgspec.json.decode(text.lower()) for key, text in _SCALAR.findall(call[0]) if text != "None"}
     fields = {key: values[key] for key in _ALWAYS if values.get(key) is not None}
     fields |= {key: values[key] for key, usual in _OPTIONAL.items() if values.get(key, usual) != usual}
-    fields |= {key: values[key] for key in ("stop", "stop_token_ids") if values.get(key)}
+    fields |= {key: values[key] for key in ("stop", "stop_token_ids", "bad_words") if values.get(key)}
+    if "max_tokens=None" in call[0]:
+        # Left out of a completion, it would be 16.
+        fields.setdefault("max_tokens", None)
     if grammar := values.get("structured_outputs") or values.get("guided_decoding"):
         fields["structured_outputs"] = {key: grammar[key] for key in _GRAMMARS if grammar.get(key)}
     return fields
