@@ -1,15 +1,40 @@
 import itertools
 import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 
 from tests.contract.server import SIMULATOR, Server
-from tests.support import Workspace, chat, ngram
+from tests.support import ROOT, Workspace, chat, ngram
+from tuner.runner.cluster import embedded_environment
 
 
 @pytest.fixture
 def workspace(tmp_path):
     return Workspace(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """The address and the credentials of a Ray cluster with three stand-in GPUs."""
+    with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp", ignore_cleanup_errors=True) as folder:
+        env = os.environ | embedded_environment(Path(folder)) | {"CUDA_VISIBLE_DEVICES": "4,5,6"}
+        # A cluster that someone else started has Ray's default: workers at low priority.
+        del env["RAY_worker_niceness"]
+        command = [sys.executable, str(ROOT / "tests" / "runner" / "head.py"), folder]
+        with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as head:
+            address = next(line.split()[1] for line in head.stdout if line.startswith("address"))
+            yield address, {key: env[key] for key in ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN")}
+
+
+@pytest.fixture
+def on_cluster(workspace, cluster):
+    """Spares a study the start of its own Ray, which takes longer than the study."""
+    workspace.env |= {"RAY_ADDRESS": cluster[0], **cluster[1]}
 
 
 @pytest.fixture

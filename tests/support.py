@@ -18,6 +18,8 @@ ROOT = Path(__file__).parent.parent
 SPECTUNE = str(Path(sys.executable).with_name("spectune"))
 # A long prefill keeps a busy machine's send lag below the share of TTFT at which a load counts as throttled.
 FAST = {"step_ms": 10, "prefill_ms": 250, "output_tokens": 24}
+# Nothing can win, so no start goes to a confirmation.
+UNBEATABLE = {"min_gain": 100}
 
 
 def ngram(depth):

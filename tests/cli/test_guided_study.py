@@ -15,8 +15,9 @@ def draft(name, depth):
 
 
 @pytest.fixture(scope="module")
-def study(tmp_path_factory):
+def study(tmp_path_factory, cluster):
     workspace = Workspace(tmp_path_factory.mktemp("guided"))
+    workspace.env |= {"RAY_ADDRESS": cluster[0], **cluster[1]}
     workspace.trace({"body": chat(f"confidential question {n}", temperature=n % 2 * 0.1)} for n in range(80))
     drafters = {
         "org/sound": {"acceptance": 0.65, "draft_ms": 0.5},
@@ -26,8 +27,8 @@ def study(tmp_path_factory):
     }
     faults = [{"kind": kind, "when": {"model": f"org/{kind}"}} for kind in ("garbage", "loop")]
     workspace.study(
-        sim={"drafters": drafters, "faults": faults, "output_tokens": 40, "token_ms": 1.2, "step_ms": 12},
-        loads=[{"name": "busy", "concurrency": 24, "requests": 24}, {"name": "quiet", "concurrency": 2, "requests": 6}],
+        sim={"drafters": drafters, "faults": faults, "output_tokens": 24, "token_ms": 0.9, "step_ms": 12},
+        loads=[{"name": "busy", "concurrency": 24, "requests": 24}, {"name": "quiet", "concurrency": 3, "requests": 6}],
         search_space=[draft("org/sound", {"min": 1, "max": 8}), draft(list(drafters)[1:], 5)],
         objective={"metric": "tpot_mean_ms", "load": "quiet"},
         strategy="guided",
@@ -75,7 +76,7 @@ def test_the_confirmation_gets_requests_that_the_search_did_not(study):
 def test_the_verdict_is_explained_with_the_load_at_which_speculation_stops_paying(study):
     crossing = study.result["break_even"]
     assert (crossing["gains_at"], crossing["loses_at"]) == ("quiet", "busy")
-    assert 2 < crossing["in_flight"] < 24
+    assert 3 < crossing["in_flight"] < 24
     for part in ("breaks even near", "It costs 35% of the KV capacity", "These segments get worse: "):
         assert part in study.output.stdout
     assert {segment["load"] for segment in study.result["worse_segments"]} == {"busy"}

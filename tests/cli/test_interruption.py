@@ -47,13 +47,16 @@ def test_a_stopped_run_keeps_finished_trials_leaves_no_process_and_goes_on(works
         return
 
     result = workspace.json("run", study)
-    assert result["trials"][:2] == stopped["trials"][:2]
+    # The confirmation adds its score of the winner's answers.
+    assert [each | {"fidelity": None} for each in result["trials"][:2]] == [
+        each | {"fidelity": None} for each in stopped["trials"][:2]
+    ]
     assert [trial["state"] for trial in result["trials"][2:]] == ["interrupted", *["complete"] * 3]
     assert result["trials"][3]["speculative_config"]["model"] == "org/slow"
     assert result["speculative_config"] == emitted(4)
 
 
-def test_a_running_study_shows_its_progress_and_refuses_a_second_run(workspace):
+def test_a_running_study_shows_its_progress_and_refuses_a_second_run(workspace, on_cluster):
     study = workspace.study(sim={"faults": [{"kind": "start_hang"}]})
     with workspace.started("run", study) as process:
         eventually(lambda: workspace.events("start"), timeout_s=120)
@@ -65,7 +68,7 @@ def test_a_running_study_shows_its_progress_and_refuses_a_second_run(workspace):
     assert workspace.engine_processes() == []
 
 
-def test_a_study_goes_on_with_a_larger_budget_but_not_with_other_conditions(workspace):
+def test_a_study_goes_on_with_a_larger_budget_but_not_with_other_conditions(workspace, on_cluster):
     keys = {"search_space": [ngram({"min": 1, "max": 8})], "strategy": "tpe"}
     unconfirmed = workspace.json("run", workspace.study(budget={"starts": 2}, **keys), status=3)
     assert (unconfirmed["verdict"], unconfirmed["starts"]) == ("inconclusive", 2)

@@ -3,7 +3,11 @@
 import json
 import shlex
 
-from tests.support import chat, emitted, ngram, rows
+import pytest
+
+from tests.support import UNBEATABLE, chat, emitted, ngram, rows
+
+pytestmark = pytest.mark.usefixtures("on_cluster")
 
 
 def by_depth(result):
@@ -94,12 +98,11 @@ def test_a_baseline_that_cannot_start_stops_the_study_until_it_is_mended(workspa
     assert "out of memory" in done.stderr
     assert "spectune logs s --trial 0" in done.stderr
 
-    result = workspace.json("run", workspace.study(budget={"starts": 4}))
+    result = workspace.json("run", workspace.study(budget={"starts": 2}, objective=UNBEATABLE))
     assert [(trial["role"], trial["state"]) for trial in result["trials"]] == [
         ("baseline", "failed"),
         ("baseline", "complete"),
         ("search", "complete"),
-        *[("confirmation", "complete")] * 2,
     ]
 
 
@@ -136,7 +139,7 @@ def test_a_load_that_time_cuts_short_is_the_same_requests_for_a_faster_candidate
 def test_default_loads_and_a_trace_too_short_for_suffix(workspace):
     workspace.trace(rows(24, gap_s=0.1))
     study = workspace.study(
-        loads=[], search_space=[{"method": "suffix", "num_speculative_tokens": 4}], objective={"min_gain": 9}
+        loads=[], search_space=[{"method": "suffix", "num_speculative_tokens": 4}], objective=UNBEATABLE
     )
     done = workspace.run("run", study, "--json")
     result = json.loads(done.stdout)

@@ -4,8 +4,10 @@ import json
 import shlex
 import sys
 
+import pytest
+
 from tests.contract.server import SIMULATOR
-from tests.support import ngram
+from tests.support import UNBEATABLE, ngram
 
 EXEC = f'exec {shlex.join(SIMULATOR)} "$@"\n'
 
@@ -33,28 +35,32 @@ def test_a_download_is_not_start_time_and_the_revision_is_recorded(workspace):
     )
     workspace.env["HF_HUB_CACHE"] = str(cache.parent)
     engine = {"command": wrapper(workspace, f"{shlex.quote(sys.executable)} download.py"), "start_timeout_s": 5}
-    done = workspace.run("run", workspace.study(engine=engine))
+    done = workspace.run("run", workspace.study(engine=engine, objective=UNBEATABLE))
     assert "baseline: downloading" in done.stderr
     assert workspace.json("status", "s")["setup"]["model_revision"] == "c0ffee"
 
 
+@pytest.mark.usefixtures("on_cluster")
 def test_a_taken_port_or_a_refused_optional_flag_is_not_the_configs_fault(workspace):
     script = """\
 [ -e tried ] || { touch tried; echo "OSError: [Errno 98] Address already in use"; exit 1; }
 case "$*" in *--per-request-spec*)
     echo "vllm: error: unrecognized arguments: --per-request-spec-decode-metrics summary"; exit 2;;
 esac"""
-    result = workspace.json("run", workspace.study(engine={"command": wrapper(workspace, script)}))
+    study = workspace.study(engine={"command": wrapper(workspace, script)}, objective=UNBEATABLE)
+    result = workspace.json("run", study)
     assert [trial["state"] for trial in result["trials"]] == ["complete", "complete"]
     assert result["trials"][1]["loads"]["only"]["acceptance_length"] > 1
 
 
+@pytest.mark.usefixtures("on_cluster")
 def test_a_baseline_that_speculates_is_no_baseline(workspace):
     script = f"""set -- "$@" --speculative-config '{json.dumps(ngram(2))}'"""
     done = workspace.run("run", workspace.study(engine={"command": wrapper(workspace, script)}), status=1)
     assert "the baseline speculates" in done.stderr
 
 
+@pytest.mark.usefixtures("on_cluster")
 def test_a_model_that_changes_stops_the_study_and_blames_no_config(workspace):
     (workspace.folder / "weights").mkdir()
     script = 'case "$*" in *ngram*) echo {} > weights/config.json;; esac'

@@ -4,8 +4,7 @@ import shlex
 
 from tests.contract.server import SIMULATOR
 from tests.plan.models import DRAFT, TARGET, write_model
-from tests.runner.test_cluster import cluster  # noqa: F401
-from tests.support import ngram
+from tests.support import UNBEATABLE, ngram
 
 
 def foreign_draft(workspace):
@@ -52,7 +51,7 @@ def test_a_machine_without_vllm_or_gpus_can_check(workspace, write_study):
     assert "`latest` is not a version" in workspace.run("check", study, "--vllm-version", "latest", status=2).stderr
 
 
-def test_a_named_cluster_must_have_the_gpus(workspace, write_study, cluster):  # noqa: F811
+def test_a_named_cluster_must_have_the_gpus(workspace, write_study, cluster):
     address, credentials = cluster
     workspace.env |= credentials
     (workspace.folder / "vllm.yaml").write_text("tensor-parallel-size: 4\n")
@@ -61,7 +60,7 @@ def test_a_named_cluster_must_have_the_gpus(workspace, write_study, cluster):  #
     assert "engine.gpus: a trial needs 4 on one node, and no node has more than 3" in stderr
 
 
-def test_run_skips_what_the_workers_version_or_the_models_refuse(workspace, cluster):  # noqa: F811
+def test_run_skips_what_the_workers_version_or_the_models_refuse(workspace, cluster):
     address, credentials = cluster
     workspace.env |= credentials
     study = workspace.study(
@@ -69,8 +68,7 @@ def test_run_skips_what_the_workers_version_or_the_models_refuse(workspace, clus
         # Behind a wrapper, only the worker can tell the version.
         engine={"command": ["sh", "-c", f'exec {shlex.join([SIMULATOR[0], "-m"])} tuner."sim" "$@"', "-"]},
         search_space=[foreign_draft(workspace), {"method": ["dfly", "ngram"], "num_speculative_tokens": 4}],
-        # Nothing can win, so no start goes to a confirmation.
-        objective={"min_gain": 100},
+        objective=UNBEATABLE,
     )
     done = workspace.run("run", study, "--ray-address", address)
     assert "Skipped dfly k=4: `dfly` needs vLLM 0.35 or later" in done.stderr

@@ -1,29 +1,12 @@
 """A study on a cluster that is already running."""
 
 import os
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
 
 import pytest
 
-from tuner.runner.cluster import embedded_environment
 from tuner.runner.placement import gpus_per_trial, reservation
 from tuner.study.document import PlacedError
 from tuner.study.schema import Engine
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp", ignore_cleanup_errors=True) as folder:
-        env = os.environ | embedded_environment(Path(folder)) | {"CUDA_VISIBLE_DEVICES": "4,5,6"}
-        # A cluster that someone else started has Ray's default: workers at low priority.
-        del env["RAY_worker_niceness"]
-        command = [sys.executable, str(Path(__file__).with_name("head.py")), folder]
-        with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as head:
-            address = next(line.split()[1] for line in head.stdout if line.startswith("address"))
-            yield address, {key: env[key] for key in ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN")}
 
 
 def test_a_trial_gets_the_gpus_that_it_reserved(workspace, cluster):

@@ -3,7 +3,7 @@
 import ipaddress
 import re
 
-from tests.support import SPECTUNE, Workspace, program
+from tests.support import SPECTUNE, UNBEATABLE, Workspace, program
 
 
 def addresses(trace):
@@ -21,7 +21,7 @@ def traced(folder):
 
 def test_a_study_stays_on_loopback(tmp_path):
     workspace, log = traced(tmp_path)
-    workspace.run("run", workspace.study(sim={"prefill_ms": 500}))
+    workspace.run("run", workspace.study(sim={"prefill_ms": 500}, objective=UNBEATABLE))
     calls = log.read_text()
     assert {address.is_loopback for address in addresses(calls)} == {True}
     assert "htons(53)" not in calls

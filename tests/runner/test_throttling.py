@@ -1,7 +1,7 @@
 import time
 
 from tests.contract.server import eventually, is_running
-from tests.support import descendants
+from tests.support import UNBEATABLE, descendants
 
 
 def measured_requests(workspace):
@@ -9,7 +9,7 @@ def measured_requests(workspace):
 
 
 def test_a_load_that_the_client_throttled_is_measured_again_under_a_new_salt(workspace):
-    study = workspace.study(loads=[{"name": "only", "rate": 10, "requests": 20}])
+    study = workspace.study(loads=[{"name": "only", "rate": 10, "requests": 20}], objective=UNBEATABLE)
     with workspace.started("run", study) as process:
         eventually(lambda: measured_requests(workspace), timeout_s=120)
         alive = filter(is_running, descendants(process.pid))

@@ -21,6 +21,7 @@ def test_the_wheel_carries_the_demo_and_the_leaderboard(tmp_path, page):
     # This lends the dependencies. Nested .pth files are not read, so the checkout itself stays out of reach.
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     workspace = Workspace(tmp_path, [str(tmp_path / "venv" / "bin" / "python"), "-m", "tuner"])
+    workspace.env.pop("PYTHONPATH", None)
 
     result = workspace.json("demo", "--simulate")
     assert (result["verdict"], result["simulated"]) == ("enable", True)

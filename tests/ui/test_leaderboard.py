@@ -53,7 +53,7 @@ def test_pick_a_row_and_copy_its_json(finished, page):
     assert hosts - {None} == {"127.0.0.1"}
 
 
-def test_pick_between_studies(workspace, page):
+def test_pick_between_studies(workspace, on_cluster, page):
     workspace.run("run", workspace.study(name="off", sim={"drafters": {"ngram": {"acceptance": 0, "draft_ms": 2}}}))
     workspace.run("run", workspace.study(name="broken", sim={"faults": [{"kind": "start_oom"}]}), status=1)
     with leaderboard(workspace) as url:

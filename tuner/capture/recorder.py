@@ -19,6 +19,7 @@ from typing import IO, cast
 
 from tuner.capture import trace_file
 from tuner.capture.exchange import SKIPPED, Exchange, send
+from tuner.capture.outbox import Outbox
 from tuner.capture.settings import Settings
 from tuner.errors import SpectuneError
 
@@ -51,10 +52,11 @@ class Recorder:
         self._outcomes: Counter[str] = Counter()
         self._held = self._pending = self._rows = 0
         self._lock = threading.RLock()
-        self._outbox: queue.SimpleQueue[tuple[Exchange, int] | None] = queue.SimpleQueue()
         self._notes: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         self._writer = self._start_writer()
-        self._threads = [threading.Thread(target=job, daemon=True) for job in (self._feed, self._listen, self._tell)]
+        self._outbox = Outbox(cast(IO[bytes], self._writer.stdin), lambda size: self.hold(-size))
+        jobs = (self._outbox.drain, self._listen, self._tell)
+        self._threads = [threading.Thread(target=job, daemon=True) for job in jobs]
         self._timer = threading.Timer(
             min(settings.duration_s or threading.TIMEOUT_MAX, threading.TIMEOUT_MAX / 2),
             self._stop,
@@ -80,7 +82,7 @@ class Recorder:
         return room
 
     def submit(self, exchange: Exchange, held: int) -> None:
-        self._outbox.put((exchange, held))
+        self._outbox.put(exchange, held)
 
     def count(self, outcome: str, *, admitted: bool = False) -> None:
         with self._lock:
@@ -99,7 +101,7 @@ class Recorder:
         """Wait for the writer for as long as it makes progress."""
         _, listener, teller = self._threads
         self._timer.cancel()
-        self._outbox.put(None)
+        self._outbox.close()
         pending = None
         while listener.is_alive() and pending != (pending := self._pending):
             listener.join(_PATIENCE_S)
@@ -139,16 +141,6 @@ class Recorder:
         finally:
             os.close(descriptor)
         return writer
-
-    def _feed(self) -> None:
-        pipe = cast(IO[bytes], self._writer.stdin)
-        while item := self._outbox.get():
-            with suppress(OSError):
-                send(pipe, item[0])
-            self.hold(-item[1])
-            del item
-        with suppress(OSError):
-            pipe.close()
 
     def _listen(self) -> None:
         with cast(IO[bytes], self._writer.stdout) as pipe, suppress(EOFError, pickle.UnpicklingError):
