@@ -215,7 +215,7 @@ def test_the_command_line_wins_over_the_config_file(check, tmp_path):
         ({"strategy": "grid", "budget": {"starts": 4}}, 4, 12),
         ({"strategy": "grid", "budget": {"starts": 3}}, 2, 6),
         ({"strategy": "grid", "budget": {"starts": 2}}, 2, 6),
-        ({"strategy": "grid", "budget": {"minutes": 19}}, 6, 18),
+        ({"strategy": "grid", "budget": {"minutes": 19}}, 12, 19),
     ],
 )
 def test_the_plan_counts_only_usable_candidates(check, keys, starts, minutes):

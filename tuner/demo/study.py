@@ -38,7 +38,7 @@ def write_demo_study(*, simulate: bool, taken: list[str], say: Callable[[str], N
             {"metric": "requests_per_s", "load": "busy", "min_vs_baseline": 0.9},
             {"metric": "kv_cache_tokens", "min_vs_baseline": 0.5},
         ],
-        "budget": {"starts": 8, "minutes": 14},
+        "budget": {"starts": 8, "minutes": 13},
     }
     path = home() / "demo" / f"{name}.yaml"
     home().mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -1,5 +1,6 @@
 """How many starts a study will take, and how long."""
 
+import math
 from dataclasses import dataclass
 
 from tuner.plan.check import Check
@@ -21,6 +22,7 @@ class Outline:
     """Spent only if a candidate wins."""
     start_s: float
     loads_s: float
+    most_minutes: float | None
 
     @property
     def starts(self) -> int:
@@ -28,7 +30,11 @@ class Outline:
 
     @property
     def minutes(self) -> int:
-        return max(1, round(self.starts * (self.start_s + self.loads_s) / 60)) if self.starts else 0
+        return max(1, round(min(self._unbounded_minutes, self.most_minutes or math.inf))) if self.starts else 0
+
+    @property
+    def _unbounded_minutes(self) -> float:
+        return self.starts * (self.start_s + self.loads_s) / 60
 
     @property
     def assumption(self) -> str:
@@ -39,26 +45,25 @@ class Outline:
 
     def text(self) -> str:
         confirm = f", {self.confirmation_starts} to confirm a winner" if self.confirmation_starts else ""
+        cut = self._unbounded_minutes > (self.most_minutes or math.inf)
         return (
             f"Plan: {counted(self.candidates, 'candidate')}; about {self.starts} starts "
             f"(the baseline, {self.search_starts} to search{confirm}). "
             f"Estimated time: {counted(self.minutes, 'minute')}, if {self.assumption}."
+            + (" The budget's minutes would then end the study before all of its starts." if cut else "")
         )
 
 
 def outline(spec: StudySpec, schedule: Schedule, check: Check, *, simulated: bool) -> Outline:
     start_s = _SIMULATED_START_S if simulated else _START_S
     loads_s = sum(load.send_for_s or (load.sends[-1].due_s if load.sends else 0) for load in schedule.loads.values())
-    affordable = spec.budget.starts
-    if spec.budget.minutes:
-        affordable = max(2, min(affordable, int(spec.budget.minutes * 60 / (start_s + loads_s))))
     wanted = len(check.usable)
     if spec.strategy == "guided":
         wanted = min(wanted, _GUIDED_STARTS_PER_DRAFTER * len({candidate.drafter for candidate in check.usable}))
-    after_baseline = spec.budget.model_copy(update={"starts": affordable - 1})
+    after_baseline = spec.budget.model_copy(update={"starts": spec.budget.starts - 1})
     search = min(wanted, search_starts_left(after_baseline, []))
     confirmation = CONFIRMATION_STARTS if search and after_baseline.starts - search >= CONFIRMATION_STARTS else 0
-    return Outline(len(check.usable), search, confirmation, start_s, loads_s)
+    return Outline(len(check.usable), search, confirmation, start_s, loads_s, spec.budget.minutes)
 
 
 def small_budget_note(budget: Budget) -> str | None:
