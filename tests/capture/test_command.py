@@ -154,14 +154,15 @@ def test_a_backlog_is_bounded_and_a_stalled_disk_does_not_hold_up_the_exit(tmp_p
     os.mkfifo(out := tmp_path / "nobody-reads")
     unset = dict.fromkeys(("sample", "requests", "duration", "mask", "mask_pattern", "session_header", "tag_header"))
     stalled = recorder.Recorder(from_flags(out=str(out), **unset), print)
-    for _ in range(30):
+    for _ in range(100):
         each = recording.begin(stalled, "POST", COMPLETIONS, b"", [])
         each.request_body(json.dumps({"prompt": "word " * 20_000}).encode())
         each.request_ended()
         each.end("no answer")
     summary = stalled.close()
-    assert summary.skipped["backlog"] >= 18
-    assert (sum(summary.skipped.values()), stalled.fault) == (30, True)
+    # Ten rows fit in memory, ten in the pipe, and the writer has taken one or two.
+    assert summary.skipped["backlog"] >= 78
+    assert (sum(summary.skipped.values()), stalled.fault) == (100, True)
 
 
 def test_the_built_in_masks_keep_up_with_long_runs(capture, bare):
