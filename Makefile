@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint test-vllm test-vllm-all bench bench-vllm lock
+.PHONY: demo test lint test-vllm test-vllm-all bench bench-vllm docs lock
 
 demo: $(READY)
 	$(BIN)/spectune demo
@@ -29,12 +29,17 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.capture_latency
 	$(BIN)/python -m benchmarks.trace_reading
 	$(BIN)/python -m benchmarks.estimate_speed
+	$(BIN)/python -m benchmarks.leaderboard_speed
 	$(BIN)/python -m benchmarks.h100_prediction
 	$(BIN)/python -m benchmarks.search_quality
 
 bench-vllm: $(READY)
 	$(BIN)/python -m benchmarks.agreement
 	$(BIN)/python -m benchmarks.guided_and_grid
+
+docs: $(READY)
+	$(BIN)/python -m tests.reference > docs/reference.md
+	$(BIN)/spectune schema > docs/study.schema.json
 
 lock: $(READY)
 	$(BIN)/uv pip compile --quiet pyproject.toml --group dev --universal --python-version 3.11 \

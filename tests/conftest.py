@@ -1,6 +1,8 @@
+import fcntl
 import itertools
 import json
 import os
+import pickle
 import subprocess
 import sys
 import tempfile
@@ -42,10 +44,10 @@ def simulator(tmp_path):
     """Start a simulated server with the given settings. It logs its requests where `workspace.events` looks."""
     servers = []
 
-    def start(*args, key=None, **settings):
+    def start(*args, key=None, model="some/model", **settings):
         env = {"SPECTUNE_SIM": json.dumps({"request_log": str(tmp_path / "engine.jsonl")} | settings)}
         log = tmp_path / f"server-{len(servers)}.log"
-        servers.append(Server([*SIMULATOR, "serve", "some/model", *args], env, log, key=key))
+        servers.append(Server([*SIMULATOR, "serve", str(model), *args], env, log, key=key))
         return f"http://127.0.0.1:{servers[-1].wait_until_ready().port}"
 
     yield start
@@ -55,11 +57,20 @@ def simulator(tmp_path):
 
 @pytest.fixture(scope="session")
 def finished(tmp_path_factory):
-    """One study with every kind of load and of trial, shared by the tests that only read it.
+    """One study with every kind of load and of trial, shared by the tests that only read it, in every process."""
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "finished"
+    folder.mkdir(exist_ok=True)
+    with (folder / "workspace.pickle").open("a+b") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        if not file.seek(0, os.SEEK_END):
+            pickle.dump(tour(Workspace(folder)), file)
+        file.seek(0)
+        return pickle.load(file)
 
-    ngram gains on code and loses on chat, `org/hungry` is fastest but takes most of the KV cache, and eagle3 fails.
-    """
-    workspace = Workspace(tmp_path_factory.mktemp("finished"))
+
+def tour(workspace):
+    """ngram gains on code and loses on chat, `org/hungry` is fastest but takes most of the KV cache, eagle3 fails."""
     tasks = itertools.cycle(["code", "code", "code", "<b>chat</b> **x**"])
     workspace.trace(
         {"time": n * 0.04, "body": chat(f"confidential {task} question number {n}"), "tags": {"task": task}}

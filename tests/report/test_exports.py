@@ -1,28 +1,121 @@
 import json
+import os
+import re
 import subprocess
 from datetime import UTC, datetime
 
+import pytest
+import yaml
+
 from tests.search.studies import spec
-from tuner.report.exports import as_shell
+from tests.support import emitted, program
+from tuner.engine.deployment import config_arguments
+from tuner.report.exports import export
 from tuner.study.results import Study
 
-CONFIG = {"method": "eagle", "model": '/it\'s "$(a)" `b` \\ é', "num_speculative_tokens": 2}
+PATH = '/it\'s "$(a)" `b` ${c} $$d \\ é: #e\nkey: value'
+CONFIG = {"method": "eagle", "model": PATH, "num_speculative_tokens": 2}
+ARGS = ["--chat-template", "a b*", "--served-model-name", "no", "1e3", "0o17", "--seed", "007", "--x", "$HOME"]
+SECRETS = ["--api-key=<hidden>", "--hf-token", "<hidden>"]
 
 
-def received(args, **env):
+def exported(form, args, config=CONFIG, version="0.35.0", env=None):
+    study = spec(model="my model; x", engine={"args": args, "env": env or {}})
+    return export(Study(study, {"engine_version": version, "gpus": 2}, "finished", datetime.now(UTC)), config, form)
+
+
+def received(command, **env):
     """The arguments that a real shell hands to `vllm`."""
-    study = Study(spec(model="my model; x", engine={"args": args}), {}, "finished", datetime.now(UTC))
-    script = f"vllm() {{ printf '%s\\0' \"$@\"; }}; {as_shell(study, CONFIG)}"
-    done = subprocess.run(["/bin/sh", "-c", script], env=env, capture_output=True, text=True)
-    return done.stdout.split("\0")[:-1]
+    script = f"vllm() {{ printf '%s\\0' \"$@\"; }}; {command}"
+    return subprocess.run(["/bin/sh", "-c", script], env=env, capture_output=True, text=True).stdout.split("\0")[:-1]
 
 
-def test_the_shell_command_survives_any_path():
-    args = ["--chat-template", "a b*", ""]
-    assert received(args) == ["serve", "my model; x", *args, "--speculative-config", json.dumps(CONFIG)]
+def served(args):
+    return ["my model; x", *args, "--speculative-config", json.dumps(CONFIG)]
+
+
+def test_the_shell_command_survives_any_path_and_takes_more_flags():
+    command = f"{exported('shell', [*ARGS, ''])} --port 1"
+    assert received(command) == ["serve", *served([*ARGS, ""]), "--port", "1"]
 
 
 def test_a_secret_comes_from_the_environment_or_nothing_starts():
-    args = ["--api-key=<hidden>", "--hf-token", "<hidden>"]
-    assert received(args, VLLM_API_KEY="a b", HF_TOKEN="c")[2:5] == ["--api-key=a b", "--hf-token", "c"]
-    assert received(args, HF_TOKEN="c") == []
+    command = exported("shell", SECRETS)
+    assert received(command, VLLM_API_KEY="a b", HF_TOKEN="c")[2:5] == ["--api-key=a b", "--hf-token", "c"]
+    assert received(command, HF_TOKEN="c") == []
+
+
+@pytest.mark.parametrize(("version", "kind"), [("0.35.0", dict), ("0.11.0", str)])
+def test_the_config_file_gives_the_same_flags(tmp_path, version, kind):
+    text = exported("yaml", ARGS, version=version)
+    (tmp_path / "vllm.yaml").write_text(text)
+    assert config_arguments(tmp_path / "vllm.yaml") == ["--model", *served(ARGS)]
+    assert isinstance(yaml.safe_load(text)["speculative-config"], kind)
+    assert f"on vLLM {version}." in text.partition("\n")[0]
+
+
+def test_what_a_config_file_cannot_hold_goes_on_its_command_line():
+    others = ["-O3", "--middleware", "a", "--middleware", "b", "--tool-call-parser=-x"]
+    args = [
+        "-tp",
+        "2",
+        "--max_model_len=-1",
+        "--no-enable-prefix-caching",
+        "-cc.cudagraph_mode=FULL",
+        *others,
+        *SECRETS,
+    ]
+    text = exported("yaml", args, config=None)
+    assert yaml.safe_load(text) == {
+        "model": "my model; x",
+        "tensor-parallel-size": 2,
+        "max-model-len": -1,
+        "no-enable-prefix-caching": True,
+        "compilation-config.cudagraph_mode": "FULL",
+    }
+    command = re.search("start with: (.*)", text)[1]
+    assert received(command, VLLM_API_KEY="k", HF_TOKEN="t")[3:] == [*others, "--api-key=k", "--hf-token", "t"]
+
+
+ENV = {"PLAIN": "a $b", "SOME_TOKEN": "<hidden>"}
+GIVEN = {"VLLM_API_KEY": "k", "HF_TOKEN": "t", "SOME_TOKEN": "s"}
+
+
+def test_compose_reads_the_service_back(tmp_path):
+    (tmp_path / "compose.yaml").write_text(exported("compose", [*ARGS, *SECRETS], env=ENV))
+
+    def compose(env):
+        command = [program("docker-compose"), "-f", "compose.yaml", "config"]
+        return subprocess.run(command, cwd=tmp_path, env={"PATH": os.defpath} | env, capture_output=True, text=True)
+
+    done = compose(GIVEN)
+    assert done.returncode == 0, done.stderr
+    # Compose prints a file that it could read again.
+    service = yaml.safe_load(done.stdout.replace("$$", "$"))["services"]["vllm"]
+    assert service["command"] == served([*ARGS, "--api-key=k", "--hf-token", "t"])
+    assert service["environment"] == {"HF_TOKEN": "t", "PLAIN": "a $b", "SOME_TOKEN": "s"}
+    assert service["image"] == "vllm/vllm-openai:v0.35.0"
+    assert PATH in [each["target"] for each in service["volumes"] if isinstance(each, dict)]
+    assert compose({}).returncode != 0
+
+
+def test_the_kubernetes_container_survives_its_expansion():
+    text = exported("k8s", [*ARGS, *SECRETS], env=ENV, version="0.32.0+cpu")
+    (container,) = yaml.safe_load(text)["containers"]
+    secrets = {each["name"]: GIVEN[each["name"]] for each in container["env"] if "valueFrom" in each}
+
+    def expand(word):
+        return re.sub(r"\$\$|\$\((\w+)\)", lambda found: (secrets | {"a": "!"})[found[1]] if found[1] else "$", word)
+
+    assert list(map(expand, container["args"])) == served([*ARGS, "--api-key=k", "--hf-token", "t"])
+    assert (secrets, container["resources"]) == (GIVEN, {"limits": {"nvidia.com/gpu": 2}})
+    assert '- "1e3"' in text
+    assert "not the build that was measured" in text
+
+
+@pytest.mark.parametrize("form", ["yaml", "compose", "k8s"])
+def test_recommend_prints_each_format(finished, form):
+    text = finished.run("recommend", "tour", "--format", form).stdout
+    assert "Simulated" in text.partition("\n")[0]
+    assert "sesame" not in text
+    assert json.dumps(emitted(4)) in text or yaml.safe_load(text)["speculative-config"] == emitted(4)

@@ -2,11 +2,12 @@ from contextlib import contextmanager, suppress
 from urllib.request import ProxyHandler, build_opener
 
 import pytest
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 from tests.contract.server import eventually, free_port
 from tests.support import program
 
+expect.set_options(timeout=30_000)
 # Chromium's own background traffic is off, and no name but loopback's resolves.
 _QUIET = [
     "--disable-background-networking",
@@ -16,7 +17,7 @@ _QUIET = [
 
 
 @contextmanager
-def leaderboard(workspace):
+def leaderboard(workspace, *arguments):
     port = free_port()
     url = f"http://127.0.0.1:{port}"
 
@@ -25,15 +26,36 @@ def leaderboard(workspace):
         with suppress(OSError), build_opener(ProxyHandler({})).open(f"{url}/_stcore/health"):
             return True
 
-    with workspace.started("ui", "--port", port) as process:
+    with workspace.started("ui", "--port", port, *arguments) as process:
         eventually(ready, timeout_s=60)
         yield url
+
+
+def copy(page, block):
+    block.hover()
+    block.get_by_role("button").click()
+    return page.evaluate("navigator.clipboard.readText()")
+
+
+def choose(page, label, option):
+    page.get_by_role("combobox", name=label).fill(option)
+    page.get_by_role("option", name=option).first.click()
+
+
+def table_rows(page, place):
+    table = page.get_by_test_id("stDataFrame").nth(place)
+    expect(table.locator("tbody tr").first).to_be_attached()
+    return [row.locator("td").all_text_contents() for row in table.locator("tbody tr").all()]
+
+
+def launch(playwright):
+    return playwright.chromium.launch(executable_path=program("chromium"), args=_QUIET)
 
 
 @pytest.fixture(scope="module")
 def browser():
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=program("chromium"), args=_QUIET)
+        browser = launch(playwright)
         yield browser
         browser.close()
 

@@ -1,80 +1,121 @@
+"""Every view of one simulated study, in a real browser."""
+
+import csv
 import json
-import socket
 from urllib.parse import urlsplit
 
+import pytest
 from playwright.sync_api import expect
 
-from tests.runner.test_network import addresses, traced
-from tests.support import emitted
-from tests.ui.conftest import leaderboard
+from tests.support import Workspace, emitted
+from tests.ui.conftest import choose, copy, leaderboard, table_rows
 
-expect.set_options(timeout=30_000)
 ROW_PIXELS = 35
 
 
-def copy(page, block):
-    block.hover()
-    block.get_by_role("button").click()
-    return json.loads(page.evaluate("navigator.clipboard.readText()"))
+@pytest.fixture(scope="module")
+def url(finished, tmp_path_factory):
+    workspace = Workspace(tmp_path_factory.mktemp("ui"))
+    workspace.env = finished.env
+    with leaderboard(workspace) as url:
+        yield url
 
 
-def test_pick_a_row_and_copy_its_json(finished, page):
+@pytest.fixture(autouse=True)
+def quiet_and_sound(page):
     hosts = set()
     page.on("request", lambda request: hosts.add(urlsplit(request.url).hostname))
-    with leaderboard(finished) as url:
-        page.goto(url)
-        expect(page.get_by_text("Simulated study")).to_be_visible()
-        expect(page.get_by_text("Enable ngram k=4")).to_be_visible()
-        assert copy(page, page.get_by_test_id("stCode").first) == emitted(4)
-
-        table = page.get_by_test_id("stDataFrame").first
-        expect(table.locator("tbody tr")).to_have_count(7)
-        rows = [row.locator("td").all_text_contents() for row in table.locator("tbody tr").all()]
-        assert [row[2] for row in rows] == [
-            "ngram k=4 lookup=5-5",
-            "ngram k=1 lookup=5-5",
-            "baseline",
-            "draft_model hungry k=8",
-            "eagle3 head k=2",
-            "baseline (confirmation)",
-            "ngram k=4 lookup=5-5 (confirmation)",
-        ]
-        assert rows[3][-1].startswith("infeasible: kv_cache_tokens")
-
-        table.click(position={"x": 16, "y": ROW_PIXELS * 4.5})
-        expect(page.get_by_text("trial 2, draft_model hungry k=8: infeasible")).to_be_visible()
-        chosen = page.get_by_test_id("stCode").nth(1)
-        expect(chosen).to_contain_text("org/hungry")
-        assert copy(page, chosen) == finished.result["trials"][2]["speculative_config"]
-
-        page.get_by_role("tab", name="Segments").click()
-        expect(page.locator("td", has_text="tag:task <b>chat</b> **x**").first).to_be_attached()
-        expect(page.get_by_test_id("stException")).to_have_count(0)
+    yield
+    expect(page.get_by_test_id("stException")).to_have_count(0)
     assert hosts - {None} == {"127.0.0.1"}
 
 
-def test_pick_between_studies(workspace, on_cluster, page):
-    workspace.run("run", workspace.study(name="off", sim={"drafters": {"ngram": {"acceptance": 0, "draft_ms": 2}}}))
-    workspace.run("run", workspace.study(name="broken", sim={"faults": [{"kind": "start_oom"}]}), status=1)
-    with leaderboard(workspace) as url:
-        page.goto(url)
-        expect(page.get_by_text("The study stopped: the baseline failed")).to_be_visible()
-        page.get_by_role("combobox").click()
-        page.get_by_role("option", name="off").click()
-        expect(page.get_by_text("Leave speculation off", exact=True)).to_be_visible()
-        expect(page.get_by_test_id("stException")).to_have_count(0)
+def test_a_laptops_first_screen_is_enough_to_decide(url, page):
+    page.set_viewport_size({"width": 1366, "height": 680})
+    page.goto(url)
+    code = page.get_by_test_id("stCode").first
+    for shown in ("Simulated study", "Enable ngram k=4", "Confirmed gain", "95% interval"):
+        expect(page.get_by_text(shown)).to_be_in_viewport()
+    expect(code).to_be_in_viewport(ratio=1)
+    expect(page.get_by_test_id("stDataFrame").first).to_be_in_viewport(ratio=1)
+    assert "to spare" in table_rows(page, 0)[0][1]
+    assert json.loads(copy(page, code)) == emitted(4)
 
 
-def test_an_empty_database_says_what_to_run_and_the_server_stays_on_loopback(tmp_path, page):
-    workspace, log = traced(tmp_path)
-    with leaderboard(workspace) as url:
-        page.goto(url)
-        expect(page.get_by_text("No studies yet")).to_be_visible()
-    assert {address.is_loopback for address in addresses(log.read_text())} == {True}
-    assert not workspace.database.exists()
+def test_a_row_shows_its_exports_and_has_a_link(finished, url, page):
+    page.goto(url)
+    rows = table_rows(page, 1)
+    assert [row[2] for row in rows] == [
+        "baseline",
+        "ngram k=4 lookup=5-5",
+        "ngram k=1 lookup=5-5",
+        "draft_model hungry k=8",
+        "eagle3 head k=2",
+        "baseline (confirmation)",
+        "ngram k=4 lookup=5-5 (confirmation)",
+    ]
+    assert rows[3][-1].startswith("infeasible: kv_cache_tokens")
+    for title, form in {"Command": "shell", "vLLM config": "yaml", "Compose": "compose", "Kubernetes": "k8s"}.items():
+        page.get_by_role("tab", name=title).click()
+        block = page.get_by_role("tabpanel", name=title).get_by_test_id("stCode")
+        assert copy(page, block) == finished.run("recommend", "tour", "--format", form).stdout.rstrip()
+
+    page.get_by_test_id("stDataFrame").nth(1).click(position={"x": 16, "y": ROW_PIXELS * 4.5})
+    expect(page.get_by_text("trial 2, draft_model hungry k=8: infeasible")).to_be_visible()
+    page.goto(page.url)
+    expect(page.get_by_text("This config did not qualify")).to_be_visible()
+    chosen = page.get_by_test_id("stCode").nth(1)
+    assert json.loads(copy(page, chosen)) == finished.result["trials"][2]["speculative_config"]
+    page.get_by_role("tab", name="Segments").click()
+    expect(page.locator("td", has_text="tag:task <b>chat</b> **x**").first).to_be_attached()
 
 
-def test_a_taken_port_is_a_clear_error(workspace):
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        port = taken.getsockname()[1]
-        assert f"cannot listen on {port}" in workspace.run("ui", "--port", port, status=2).stderr
+def test_the_report_and_the_csv_download(finished, url, page):
+    page.goto(url)
+    files = {}
+    for button in ("Report (HTML)", "Trials (CSV)"):
+        with page.expect_download() as download:
+            page.get_by_role("button", name=button).click()
+        files[download.value.suggested_filename] = download.value.path().read_text()
+    assert "<h1>tour: Enable speculation</h1>" in files["tour.html"]
+    assert {row["trial"] for row in csv.DictReader(files["tour.csv"].splitlines())} == set("0123456")
+
+
+def test_every_picture_is_drawn(url, page):
+    page.goto(f"{url}/?view=pictures&trial=1&load=closed")
+    # Three loads, then load, frontier and memory; then positions, segments and three latencies.
+    expect(page.get_by_test_id("stVegaLiteChart").locator("svg.marks")).to_have_count(11)
+    expect(page.locator("svg text", has_text="tag:task <b>chat</b> **x**")).to_be_attached()
+
+
+def test_the_race_plays_blocks_and_no_text(url, page):
+    page.goto(url)
+    page.get_by_text("Race", exact=True).click()
+    baseline, candidate = (page.locator(".race .lane").nth(side) for side in (0, 1))
+    expect(baseline.locator(".finish")).to_be_visible()
+    expect(baseline.locator("i")).to_have_count(40)
+    expect(candidate.locator("i")).to_have_count(40)
+    assert candidate.locator(".step").count() < baseline.locator(".step").count() == 40
+    assert baseline.locator(".stream").inner_text() == ""
+    assert "view=race" in page.url
+    assert "request=" in page.url
+
+
+def test_what_if_ranks_again_and_has_a_link(url, page):
+    page.goto(f"{url}/?view=what-if")
+    expect(page.get_by_text("Not confirmed.")).to_be_visible()
+    expect(page.get_by_text("ngram k=4 lookup=5-5 would lead")).to_be_visible()
+    page.get_by_label("Limit 3").fill("0.1")
+    page.keyboard.press("Enter")
+    expect(page.get_by_text("draft_model hungry k=8 would lead on e2e_p50_ms")).to_be_visible()
+    choose(page, "Objective", "tpot_p50_ms")
+    expect(page.get_by_text("hungry k=8 would lead on tpot_p50_ms")).to_be_visible()
+    page.goto(page.url)
+    expect(page.get_by_text("hungry k=8 would lead on tpot_p50_ms")).to_be_visible()
+
+
+def test_a_link_to_a_missing_study_shows_no_other(url, page):
+    page.goto(f"{url}/?study=gone&trial=x&view=%3Cb%3E")
+    expect(page.get_by_text("not in the database")).to_be_visible()
+    page.get_by_role("button", name="Show the newest study").click()
+    expect(page.get_by_text("Enable speculation")).to_be_visible()

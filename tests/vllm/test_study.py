@@ -113,17 +113,24 @@ def test_a_start_that_fails_gives_its_cause(study):
     assert "Traceback" in study.run("logs", "real", "--trial", trial["number"]).stdout
 
 
-def test_vllm_starts_with_the_emitted_json_and_accepts_drafts(study, engine):
-    emitted = study.run("recommend", "real", "--format", "json").stdout.strip()
-    program, *arguments = shlex.split(study.run("recommend", "real", "--format", "shell").stdout)
-    assert (program, arguments[-2:]) == ("vllm", ["--speculative-config", emitted])
+@pytest.mark.parametrize("form", ["shell", "yaml"])
+def test_vllm_starts_from_an_export_and_accepts_drafts(study, engine, form):
+    emitted, exported = (study.run("recommend", "real", "--format", each).stdout for each in ("json", form))
+    if form == "shell":
+        program, *arguments = shlex.split(exported)
+        assert (program, arguments[-2:]) == ("vllm", ["--speculative-config", emitted.strip()])
+    else:
+        (study.folder / "vllm.yaml").write_text(exported)
+        arguments = ["serve", "--config", str(study.folder / "vllm.yaml")]
     server = Server([*engine["command"], *arguments], engine["env"], study.folder / "deployed.log")
     try:
         server.wait_until_ready(timeout_s=600)
         url = f"http://127.0.0.1:{server.port}"
         metrics = study.json("replay", ROOT / "traces" / "code_and_json.jsonl", "--url", url, "--requests", 5)
-        counters = server.metrics()
+        counters, drift = server.metrics(), study.json("drift", "real", "--url", url)
     finally:
         server.kill()
+    # The same model, tokenizer, version and KV capacity as in the study.
+    assert (drift["stale"], drift["unchecked"]) == (False, ["traffic"])
     assert counters["spec_decode_num_accepted_tokens_total"] > 0
     assert (metrics["completed"], metrics["output_tokens"]) == (5, counters["generation_tokens_total"])

@@ -1,30 +1,62 @@
-"""`ui`."""
+"""`ui` and `report`."""
 
 import os
 import socket
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from tuner.bundled import bundled
-from tuner.cli.options import Database
+from tuner.cli.options import Database, Name
 from tuner.errors import InputError
 
 
 def ui(
-    port: Annotated[int, typer.Option(metavar="N", min=1, max=65535, help="The port on 127.0.0.1.")] = 8501,
+    port: Annotated[int, typer.Option(metavar="N", min=1, max=65535, help="The port.")] = 8501,
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="The address to listen on. Beyond loopback it asks for the token.")
+    ] = "127.0.0.1",
     db: Database = None,
 ) -> None:
     """Open the leaderboard."""
+    from tuner.access import is_loopback, token, token_place
+    from tuner.cli.output import say
     from tuner.store.reader import Store
 
     # Fail here, not in the browser, if the database cannot be read.
     Store(db)
     try:
-        socket.create_server(("127.0.0.1", port)).close()
-    except OSError as error:
-        raise InputError(f"--port: cannot listen on {port} ({os.strerror(error.errno or 0)}); choose another") from None
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except (OSError, ValueError) as error:
+        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise InputError(f"--port, --host: cannot listen on {port} at `{host}` ({cause}); choose another") from None
+    if not is_loopback(host):
+        token()
+        say(f"The page asks for the token in {token_place()}. It is plain HTTP, so put TLS in front of it.")
     if db:
         os.environ["SPECTUNE_DB"] = db
-    os.execv(sys.executable, [sys.executable, "-P", str(bundled("ui") / "serve.py"), str(port)])
+    os.execv(sys.executable, [sys.executable, "-P", str(bundled("ui") / "serve.py"), host, str(port)])
+
+
+def report(
+    name: Name,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: NAME.html; - is stdout.")] = None,
+    db: Database = None,
+) -> None:
+    """Write a study as one HTML file, to attach to a change request."""
+    from tuner.cli.output import say
+    from tuner.report.page import html_report
+    from tuner.store.reader import Store
+
+    store = Store(db)
+    page, out = html_report(store, store.study(name)).encode(), out or Path(f"{name}.html")
+    if str(out) == "-":
+        sys.stdout.buffer.write(page)
+        return
+    try:
+        out.write_bytes(page)
+    except OSError as error:
+        raise InputError(f"--out: cannot write {out} ({error.strerror}); name another file") from None
+    say(f"Wrote {out}")

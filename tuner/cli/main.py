@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from tuner.cli import capture, estimate, leaderboard, planning, replay, results, run, schema, traces
+from tuner.cli import capture, drift, estimate, leaderboard, planning, replay, results, rollout, run, schema, traces
 from tuner.cli.options import Database
 from tuner.errors import SpectuneError
 
@@ -28,7 +28,12 @@ app.command()(results.status)
 app.command()(results.trials)
 app.command()(results.logs)
 app.command()(results.recommend)
+app.command()(leaderboard.report)
 app.command()(leaderboard.ui)
+app.command()(rollout.guardrails)
+app.command()(rollout.watch)
+app.command()(drift.drift)
+app.command()(drift.retune)
 app.command()(replay.replay)
 app.command()(estimate.estimate)
 app.command()(schema.schema)

@@ -1,5 +1,6 @@
 """Options and exit statuses that several commands share."""
 
+import math
 from typing import Annotated
 
 import typer
@@ -12,3 +13,9 @@ Database = Annotated[
     str | None,
     typer.Option("--db", metavar="URL", envvar="SPECTUNE_DB", help="The database. Default: SQLite in SPECTUNE_HOME."),
 ]
+
+
+def positive(value: float | None) -> float | None:
+    if value is not None and not (math.isfinite(value) and value > 0):
+        raise typer.BadParameter("must be a number above 0")
+    return value

@@ -1,25 +1,18 @@
 """`replay`."""
 
 import math
-import os
 from typing import Annotated
 
 import typer
 
-from tuner.cli.options import NO_ANSWER, AsJson
+from tuner.cli.options import NO_ANSWER, AsJson, positive
 from tuner.cli.trace_options import TraceFiles, TraceOptions, with_trace_options
 from tuner.errors import InputError, suggest
 from tuner.study.metrics import LATENCY_METRICS
 
 
-def _positive(value: float | None) -> float | None:
-    if value is not None and not (math.isfinite(value) and value > 0):
-        raise typer.BadParameter("must be a number above 0")
-    return value
-
-
 def _number(metavar: str, text: str) -> typer.models.OptionInfo:
-    option: typer.models.OptionInfo = typer.Option(metavar=metavar, callback=_positive, help=text)
+    option: typer.models.OptionInfo = typer.Option(metavar=metavar, callback=positive, help=text)
     return option
 
 
@@ -46,15 +39,15 @@ def replay(
     """Measure a server that is already running."""
     from tuner.cli.output import plain, print_json, print_table, say
     from tuner.cli.progress import StatusLine
-    from tuner.engine.api import Api
+    from tuner.cli.servers import api_of
     from tuner.report.documents import replay_document
     from tuner.report.figures import metrics_table, segments_table
-    from tuner.runner.single_load import replay_on, server_url
+    from tuner.runner.single_load import replay_on
     from tuner.workload.single_load import plan_single_load
 
     if sum(kind is not None for kind in (concurrency, speed, rate)) > 1:
         raise InputError("--concurrency, --speed and --rate are three kinds of load; give one")
-    api, limits = Api(server_url(url), _api_key()), _limits(limit or [])
+    api, limits = api_of(url, "--url"), _limits(limit or [])
     recorded = options.read(trace, seed)
     for note in recorded.notes:
         say(f"Note: {note}")
@@ -92,15 +85,6 @@ def replay(
         for warning in document["warnings"]:
             print(plain(f"Note: {warning}."))
     raise typer.Exit(0 if load.metrics["completed"] else NO_ANSWER)
-
-
-def _api_key() -> str | None:
-    for name in ("VLLM_API_KEY", "OPENAI_API_KEY"):
-        if key := os.environ.get(name, "").strip():
-            if not (key.isascii() and key.isprintable()):
-                raise InputError(f"{name} has characters that a header cannot carry; set it to the key alone")
-            return key
-    return None
 
 
 def _limits(given: list[str]) -> dict[str, float]:

@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 class Format(StrEnum):
     json = "json"
     shell = "shell"
+    yaml = "yaml"
+    compose = "compose"
+    k8s = "k8s"
 
 
 def list_studies(db: Database = None, as_json: AsJson = False) -> None:
@@ -51,6 +54,7 @@ def status(name: Name, db: Database = None, as_json: AsJson = False) -> None:
 def trials(
     name: Name,
     trial: Annotated[int | None, typer.Option(metavar="N", help="Show one trial's metrics and segments.")] = None,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Write CSV: a row for each trial and load.")] = False,
     db: Database = None,
     as_json: AsJson = False,
 ) -> None:
@@ -58,12 +62,15 @@ def trials(
     from tuner.cli.output import print_json
     from tuner.cli.views import print_leaderboard, print_trial
     from tuner.report.documents import trial_document
+    from tuner.report.spreadsheet import trials_csv
     from tuner.store.reader import Store
 
     study = Store(db).study(name)
     chosen = _chosen(study, trial)
     if as_json:
         print_json([trial_document(study, each) for each in chosen])
+    elif as_csv:
+        print(trials_csv(study, chosen), end="")
     elif trial is None:
         print_leaderboard(study)
     else:
@@ -95,7 +102,11 @@ def logs(
 def recommend(
     name: Name,
     form: Annotated[
-        Format, typer.Option("--format", help="The bare config (null for leave_off), or a whole vllm serve command.")
+        Format,
+        typer.Option(
+            "--format",
+            help="The bare config (null for leave_off), a vllm serve command, vLLM's config file, or a container.",
+        ),
     ] = Format.json,
     db: Database = None,
     as_json: AsJson = False,
@@ -107,6 +118,7 @@ def recommend(
     from tuner.report.documents import study_document
     from tuner.report.leaderboard import summary
     from tuner.store.reader import Store
+    from tuner.study.wording import measured_on
 
     study = Store(db).study(name)
     for caveat in study_caveats(study):
@@ -114,12 +126,10 @@ def recommend(
     say(summary(study))
     if as_json:
         print_json(study_document(study))
-    elif study.answered and form is Format.json:
-        print(exports.as_json(study.recommended))
     elif study.answered:
-        if study.spec.engine.env:
-            say(f"Measured with these variables set: {', '.join(study.spec.engine.env)}")
-        print(exports.as_shell(study, study.recommended))
+        if form is Format.shell:
+            say(" ".join(filter(None, [measured_on(study), exports.environment_text(study)])))
+        print(exports.export(study, study.recommended, form))
     raise typer.Exit(0 if study.answered else NO_ANSWER)
 
 

@@ -14,6 +14,8 @@ class Served:
     models: list[str]
     """The base model first, then LoRA adapters and other names."""
     max_model_len: int | None
+    root: str | None
+    """The hub id or the folder behind the base model's name."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class Api:
             raise SpectuneError(f"{place} answered {status}; set VLLM_API_KEY to the server's key")
         try:
             cards = sorted(json.loads(body)["data"], key=lambda card: bool(card.get("parent")))
-            return Served([str(card["id"]) for card in cards], cards[0].get("max_model_len"))
+            return Served([str(card["id"]) for card in cards], cards[0].get("max_model_len"), cards[0].get("root"))
         except (ValueError, LookupError, TypeError, AttributeError):
             raise SpectuneError(f"{place} answered {status} with no list of models; is this a vLLM server?") from None
 

@@ -9,7 +9,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tuner.study.results import Metrics
 
+COMPLETION_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
+
 _PREFIX = "vllm:"
+_STARTED, _HTTP = "process_start_time_seconds", "http_requests_total"
 _PER_POSITION = "spec_decode_num_accepted_tokens_per_pos_total"
 
 
@@ -20,6 +23,16 @@ class Reading:
     accepted_by_position: dict[int, float] = field(default_factory=dict)
     kv_usage: float | None = None
     kv_cache_tokens: int | None = None
+    kv_cache_dtype: str | None = None
+    finished: dict[str, float] = field(default_factory=dict)
+    """Requests by their finish reason."""
+    refused: float = 0.0
+    """Requests for a completion that got an HTTP error."""
+    started_at: float | None = None
+
+    @property
+    def speculates(self) -> bool:
+        return "spec_decode_num_accepted_tokens_total" in self.totals
 
     @property
     def open_requests(self) -> float:
@@ -33,7 +46,7 @@ def parse_reading(text: str | None) -> Reading:
     reading = Reading()
     for line in (text or "").splitlines():
         # Histogram buckets are most of the page, and parsing them would cost the server's machine time.
-        if not line.startswith(_PREFIX) or "_bucket{" in line or "_created{" in line:
+        if not line.startswith((_PREFIX, _STARTED, _HTTP)) or "_bucket{" in line or "_created{" in line:
             continue
         try:
             sample = next(iter(text_string_to_metric_families(line))).samples[0]
@@ -44,11 +57,22 @@ def parse_reading(text: str | None) -> Reading:
                 positions[int(labels["position"])] += sample.value
         except (ValueError, LookupError):
             continue
+        if not line.startswith(_PREFIX):
+            if name == _STARTED:
+                reading.started_at = sample.value
+            elif labels.get("handler") in COMPLETION_ROUTES and labels.get("status", "").startswith(("4", "5")):
+                reading.refused += sample.value
+            continue
         totals[name] += sample.value
         if name in ("kv_cache_usage_perc", "gpu_cache_usage_perc"):
             reading.kv_usage = max(reading.kv_usage or 0.0, sample.value)
-        elif name == "cache_config_info" and (tokens := _capacity(labels)):
-            reading.kv_cache_tokens = (reading.kv_cache_tokens or 0) + tokens
+        elif name == "request_success_total":
+            reason = labels.get("finished_reason", "")
+            reading.finished[reason] = reading.finished.get(reason, 0.0) + sample.value
+        elif name == "cache_config_info":
+            reading.kv_cache_dtype = labels.get("cache_dtype")
+            if tokens := _capacity(labels):
+                reading.kv_cache_tokens = (reading.kv_cache_tokens or 0) + tokens
     reading.totals, reading.accepted_by_position = dict(totals), dict(positions)
     return reading
 

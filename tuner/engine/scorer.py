@@ -1,5 +1,6 @@
 """Tokenise and score text with a running server. Both routes are optional: None means that it would not."""
 
+import hashlib
 import statistics
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,8 @@ _TEMPLATE_KEYS = (
 _TOKENIZE_S, _SCORE_S = 30, 120
 # A server that fails this often in a row will go on failing, and each try could cost a time-out.
 _PATIENCE = 3
+# Stored digests depend on this text, so it must never change. It is no chat, since some templates hold the date.
+_SAMPLE = "def f(x):\n\treturn {'naïve': 1234567.89}  # Speculation, 推测, спекуляция 🙂"
 
 
 class Scorer:
@@ -38,6 +41,10 @@ class Scorer:
 
     def text_ids(self, text: str) -> list[int] | None:
         return self._tokens({"prompt": text, "add_special_tokens": False})
+
+    def tokenizer_digest(self) -> str | None:
+        tokens = self.text_ids(_SAMPLE)
+        return hashlib.sha256(str(tokens).encode()).hexdigest()[:16] if tokens else None
 
     def mean_logprob(self, body: dict[str, Any], prompt: list[int], answer: list[int]) -> float | None:
         model = body["model"] if body.get("model") in self._models else self._models[0]

@@ -34,6 +34,8 @@ class Plan:
     """On the study and its trace, whatever the engine."""
     checker: Checker
     check: Check
+    config_args: list[str] | None
+    """The flags in the engine's `--config` file, if there is one that could be read."""
 
     @property
     def branches(self) -> list[Branch]:
@@ -90,20 +92,20 @@ def _prepare(file: StudyFile, on_cluster: bool, vllm_version: str | None, ask_en
     trace = read_source(spec.trace, spec.seed)
     spec, schedule, load_notes = plan_schedule(spec, trace)
     site = survey(spec.engine, file.folder, on_cluster=on_cluster, version=vllm_version, ask_engine=ask_engine)
-    checker = Checker(spec, Deployment([*file_args, *spec.engine.args], file.folder), site, trace)
+    checker = Checker(spec, Deployment([*(file_args or []), *spec.engine.args], file.folder), site, trace)
     check = checker.check(branches, site.version)
-    return Plan(file, spec, trace, schedule, [*notes, *trace.notes, *load_notes], checker, check)
+    return Plan(file, spec, trace, schedule, [*notes, *trace.notes, *load_notes], checker, check, file_args)
 
 
-def _config_file_arguments(engine: Engine, folder: Path, on_cluster: bool, notes: list[str]) -> list[str]:
+def _config_file_arguments(engine: Engine, folder: Path, on_cluster: bool, notes: list[str]) -> list[str] | None:
     if not (name := flag_value(engine.args, "--config")):
-        return []
+        return None
     place: Place = ("engine", "args", next(n for n, each in enumerate(engine.args) if each.endswith(name)))
     if not os.path.isfile(folder / name):
         if not (on_cluster or runs_elsewhere(engine.command) or Path(name).is_absolute()):
             raise PlacedError(place, f"there is no file {name}; the path is relative to the study")
         notes.append(f"Could not check {name}, which is not on this machine.")
-        return []
+        return None
     # The host and the port that spectune passes win over the file's.
     args = without_flags(config_arguments(folder / name), "--host", "--port")[0]
     try:

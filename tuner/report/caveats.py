@@ -51,7 +51,9 @@ def study_caveats(study: Study) -> list[str]:
         prefix = config_label(featured.speculative_config)
         caveats += [f"{prefix}: {each}" for each in _trial_caveats(study, featured, known=caveats)]
         fidelity = searched_as(study.trials, featured).fidelity
-        if study.recommended and (fidelity is None or fidelity.scored is None):
+        if study.rechecked:
+            caveats.append("Only the earlier study's leader was measured again, and its answers were not scored again.")
+        elif study.recommended and (fidelity is None or fidelity.scored is None):
             caveats.append(
                 f"{prefix}: the soundness of its answers was not measured. That needs /tokenize and prompt_logprobs "
                 "from the engine, and the study's answer files."

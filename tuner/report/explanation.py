@@ -24,7 +24,7 @@ class BreakEven:
 
 
 @dataclass(frozen=True)
-class WorseSegment:
+class SegmentGain:
     load: str
     kind: str
     name: str
@@ -36,7 +36,7 @@ class WorseSegment:
 class Explanation:
     sentences: list[str]
     break_even: BreakEven | None
-    worse_segments: list[WorseSegment]
+    worse_segments: list[SegmentGain]
 
 
 def explain(study: Study) -> Explanation:
@@ -45,9 +45,9 @@ def explain(study: Study) -> Explanation:
     trial = searched_as(study.trials, featured) if featured else None
     if not baseline or not trial or not trial.speculative_config or not trial.gain:
         return Explanation([], None, [])
-    gains = _gains_by_load(trial, baseline)
-    crossing, worse = _break_even(gains, baseline), _worse_segments(trial, baseline)
-    load = max(study.spec.objective_weights.items(), key=lambda item: item[1])[0]
+    gains = gains_by_load(trial, baseline)
+    crossing, load = break_even(gains, baseline), study.spec.main_load
+    worse = [each for each in segment_gains(trial, baseline) if each.ratio < 1 - _NOTABLE]
     ours, theirs = trial.loads[load].metrics, baseline.loads[load].metrics
     sentences = [
         _steps(config_label(trial.speculative_config), load, ours, theirs),
@@ -74,7 +74,7 @@ def _speed_up(ours: Metrics, theirs: Metrics) -> float | None:
     return other / mine if mine and other else None
 
 
-def _gains_by_load(trial: Trial, baseline: Trial) -> dict[str, float]:
+def gains_by_load(trial: Trial, baseline: Trial) -> dict[str, float]:
     """From the lightest load to the heaviest."""
     names = sorted(trial.loads, key=lambda name: baseline.loads[name].metrics["mean_in_flight"])
     return {
@@ -82,7 +82,7 @@ def _gains_by_load(trial: Trial, baseline: Trial) -> dict[str, float]:
     }
 
 
-def _break_even(gains: dict[str, float], baseline: Trial) -> BreakEven | None:
+def break_even(gains: dict[str, float], baseline: Trial) -> BreakEven | None:
     for (light, above), (heavy, below) in itertools.pairwise(gains.items()):
         if above > 1 >= below:
             low, high = (baseline.loads[name].metrics["mean_in_flight"] for name in (light, heavy))
@@ -90,8 +90,9 @@ def _break_even(gains: dict[str, float], baseline: Trial) -> BreakEven | None:
     return None
 
 
-def _worse_segments(trial: Trial, baseline: Trial) -> list[WorseSegment]:
-    worse = []
+def segment_gains(trial: Trial, baseline: Trial) -> list[SegmentGain]:
+    """Worst first."""
+    found = []
     for load_name, load in trial.loads.items():
         for kind, named in load.segments.items():
             for name, ours in named.items():
@@ -99,9 +100,9 @@ def _worse_segments(trial: Trial, baseline: Trial) -> list[WorseSegment]:
                 ratio = (
                     theirs and _MIN_SEGMENT <= ours["completed"] < load.metrics["completed"] and _speed_up(ours, theirs)
                 )
-                if ratio and ratio < 1 - _NOTABLE:
-                    worse.append(WorseSegment(load_name, kind, name, ours["completed"], ratio))
-    return sorted(worse, key=lambda segment: segment.ratio)
+                if ratio:
+                    found.append(SegmentGain(load_name, kind, name, ours["completed"], ratio))
+    return sorted(found, key=lambda segment: segment.ratio)
 
 
 def _steps(label: str, load: str, ours: Metrics, theirs: Metrics) -> str | None:
@@ -142,7 +143,7 @@ def _memory(ours: Metrics, theirs: Metrics) -> str | None:
     return f"It costs {1 - mine / other:.0%} of the KV capacity ({mine:,} tokens are left of {other:,})."
 
 
-def _segments(worse: list[WorseSegment]) -> str | None:
+def _segments(worse: list[SegmentGain]) -> str | None:
     shown = [f"{each.kind} {each.name} at {each.load} ({each.ratio:.2f}x)" for each in worse[:_SEGMENTS_SHOWN]]
     shown += [f"{len(worse) - _SEGMENTS_SHOWN} more"] if len(worse) > _SEGMENTS_SHOWN else []
     return f"These segments get worse: {'; '.join(shown)}." if worse else None

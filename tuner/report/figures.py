@@ -34,7 +34,7 @@ def metrics_table(columns: dict[str, Metrics]) -> Table:
 
 
 def trial_metrics_table(study: Study, trial: Trial) -> Table:
-    baseline, columns = _other_baseline(study, trial), {}
+    baseline, columns = compared_with(study, trial), {}
     for name, load in trial.loads.items():
         columns[f"at {name}"] = load.metrics
         if baseline:
@@ -52,7 +52,7 @@ def segments_table(load: LoadResult) -> Table:
 
 def trial_segments_table(study: Study, trial: Trial) -> Table:
     """The objective's metric in each segment, against the same requests under the baseline."""
-    baseline, metric, rows = _other_baseline(study, trial), study.spec.objective.metric, []
+    baseline, metric, rows = compared_with(study, trial), study.spec.objective.metric, []
     for load_name, load in trial.loads.items():
         for kind, name, metrics in _segments(load):
             row = {"load": load_name, "segment": f"{kind} {name}", "requests": number_text(metrics["requests"])}
@@ -77,7 +77,7 @@ def _segments(load: LoadResult) -> list[tuple[str, str, Metrics]]:
     ]
 
 
-def _other_baseline(study: Study, trial: Trial) -> Trial | None:
+def compared_with(study: Study, trial: Trial) -> Trial | None:
     if trial.against is not None:
         return study.trials[trial.against]
     return baseline_of(study.trials) if trial.role == "search" else None

@@ -1,16 +1,24 @@
 """A study's trials as ranked rows, the same in the terminal and the browser."""
 
+from dataclasses import dataclass
+
 from tuner.report.figures import trial_figure
 from tuner.search.ranking import objective_value, ranked
-from tuner.study.results import Progress, Study, Trial
+from tuner.study.results import Check, Progress, Study, Trial
 from tuner.study.wording import config_label, counted, interval_text, number_text, trial_label
 
+_HEADLINES = {
+    "enable": "Enable speculation",
+    "leave_off": "Leave speculation off",
+    "infeasible": "Nothing meets the constraints",
+    "inconclusive": "No answer yet",
+}
 
-def leaderboard(study: Study) -> list[tuple[Trial, dict[str, str]]]:
+
+def leaderboard(study: Study, *, baseline_first: bool = False) -> list[tuple[Trial, dict[str, str]]]:
     """Each trial with its row. Only feasible trials have a rank, and confirmations have none."""
     spec, rows = study.spec, []
-    metric, weights = spec.objective.metric, spec.objective_weights
-    load = max(weights, key=lambda name: weights[name])
+    metric, weights, load = spec.objective.metric, spec.objective_weights, spec.main_load
     for place, trial in enumerate(ranked(spec, study.trials), start=1):
         value = objective_value(spec, trial)
         row = {
@@ -18,12 +26,44 @@ def leaderboard(study: Study) -> list[tuple[Trial, dict[str, str]]]:
             "trial": str(trial.number),
             "config": trial_label(trial),
             metric: trial_figure(trial, load, metric) if len(weights) == 1 else number_text(value),
-            "gain": f"{trial.gain.ratio:.2f}x ({interval_text(trial.gain)})" if trial.gain else "",
+            "gain": gain_cell(trial),
             "accepted": trial_figure(trial, load, "acceptance_rate"),
             "result": result_text(trial),
         }
         rows.append((trial, row))
-    return rows
+    return sorted(rows, key=lambda each: each[0].role != "baseline") if baseline_first else rows
+
+
+def gain_cell(trial: Trial) -> str:
+    return f"{trial.gain.ratio:.2f}x ({interval_text(trial.gain)})" if trial.gain else ""
+
+
+@dataclass(frozen=True)
+class GainFigure:
+    label: str
+    ratio: str
+    detail: str
+
+
+def gain_figure(study: Study) -> GainFigure | None:
+    """Not of an infeasible config, whose gain is not on offer."""
+    if not ((trial := study.featured) and trial.feasible and (gain := trial.gain)):
+        return None
+    interval = "Too few requests for an interval" if gain.low is None else f"95% interval {interval_text(gain)}"
+    label = "Confirmed gain" if study.recommended else "The best candidate's gain"
+    return GainFigure(label, f"{gain.ratio:.2f}x", f"{interval}, on {gain.metric} at {gain.load}")
+
+
+def export_warning(study: Study, trial: Trial) -> str | None:
+    if trial.speculative_config is None or trial.speculative_config == study.recommended:
+        return None
+    if trial.state in ("failed", "disqualified") or trial.feasible is False:
+        return "This config did not qualify. Do not deploy it."
+    return "This config is not the study's recommendation."
+
+
+def headline(study: Study) -> str:
+    return _HEADLINES[study.verdict.name] if study.verdict else study.state.capitalize()
 
 
 def result_text(trial: Trial) -> str:
@@ -96,6 +136,18 @@ def prediction_text(trial: Trial) -> str | None:
 def checks_table(trial: Trial) -> list[dict[str, str]]:
     words = {True: "met", False: "broken", None: "not measured"}
     return [
-        {"result": "marginal" if check.marginal else words[check.met], "constraint": check.text}
+        {
+            "result": "marginal" if check.marginal else words[check.met],
+            "margin": _margin(check),
+            "constraint": check.text,
+        }
         for check in trial.checks
     ]
+
+
+def _margin(check: Check) -> str:
+    """As a share of the limit."""
+    if check.value is None or not check.limit or check.violation == 1:
+        return "-"
+    share = abs(check.violation)
+    return f"{share:.{1 if share < 0.1 else 0}%} {'to spare' if check.met else 'past it'}"

@@ -23,7 +23,7 @@ _REPLAYED_OF_A_LOAD = 200
 _MAX_LOOKUPS = 200
 
 
-def sample(plans: dict[str, LoadPlan], texts: dict[str, dict[int, str]]) -> list[Answer]:
+def sample(plans: dict[str, LoadPlan], texts: dict[str, dict[int, str]], whole: bool) -> list[Answer]:
     """A digest of each answer, and the opening of some: the same ones in every trial."""
     sends = [(name, send) for name, plan in plans.items() for send in plan.sends]
     sends.sort(key=lambda each: (max(each[1].request.body[1], _MAX_SCORED_BYTES), hash((each[1].request.line, 0))))
@@ -33,7 +33,8 @@ def sample(plans: dict[str, LoadPlan], texts: dict[str, dict[int, str]]) -> list
         seen[greedy] += 1
         if (text := texts.get(name, {}).get(send.position)) is not None:
             opening = text[:_OPENING_CHARACTERS] if seen[greedy] <= _SAMPLED_OF_A_KIND else None
-            answers.append(Answer(name, send.position, greedy, hashlib.sha256(text.encode()).hexdigest()[:16], opening))
+            digest = hashlib.sha256(text.encode()).hexdigest()[:16]
+            answers.append(Answer(name, send.position, greedy, digest, opening, text if whole and opening else None))
     return answers
 
 

@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 from tuner.engine.versions import release_of
 from tuner.errors import SpectuneError
 from tuner.plan.prepare import Plan
+from tuner.runner.earlier import carry_over
 from tuner.runner.job import Order, Outcome, Phase
 from tuner.runner.time_left import TimeLeft
 from tuner.search.budget import CONFIRMATION_STARTS, typical_duration_s
+from tuner.search.carry_over import CarryOver
 from tuner.search.course import Course, Step
 from tuner.search.optimizer import Optimizer, strategy_of
 from tuner.search.ranking import judge
@@ -18,7 +20,7 @@ from tuner.store.reader import Store
 from tuner.store.writer import StudyWriter
 from tuner.study.answers import differing, greedy_match_rate
 from tuner.study.configs import LOOKUP_METHODS
-from tuner.study.results import Fidelity, Progress, Trial, baseline_of
+from tuner.study.results import Fidelity, Progress, Study, Trial, baseline_of
 from tuner.study.wording import trial_label
 
 if TYPE_CHECKING:
@@ -36,14 +38,21 @@ class _Stopped(SpectuneError):
 
 
 class Loop:
-    def __init__(self, plan: Plan, setup: dict[str, Any], store: Store, worker: "RemoteWorker", observer: Observer):
+    def __init__(
+        self,
+        plan: Plan,
+        setup: dict[str, Any],
+        store: Store,
+        worker: "RemoteWorker",
+        observer: Observer,
+        earlier: Study | None,
+    ):
         self._spec, self._setup, self._worker, self._observer = plan.spec, setup, worker, observer
         self._writer = StudyWriter(store, plan.spec, setup, plan.notes)
         study = store.study(plan.spec.name)
-        self._trials, self._files = study.trials, AnswerFiles(study)
-        for trial in self._trials:
-            for name, load in trial.loads.items():
-                load.timings = store.timings(plan.spec.name, trial.number, name)
+        self._trials = [store.with_timings(study, trial) for trial in study.trials]
+        self._files, self._earlier = AnswerFiles(study), earlier
+        self._carried: CarryOver | None = None
         schedulable = release_of(setup["engine_version"]).schedulable
         self._sampler, self._guide = strategy_of(plan.spec, plan.branches, schedulable)
 
@@ -61,9 +70,9 @@ class Loop:
             self._writer.close("interrupted")
             raise
         else:
-            self._writer.close(
-                "finished", verdict=decide(self._spec, self._trials, self._sampler.pending(self._trials))
-            )
+            verdict = self._carried.verdict(self._spec, self._trials) if self._carried else None
+            verdict = verdict or decide(self._spec, self._trials, self._sampler.pending(self._trials))
+            self._writer.close("finished", verdict=verdict)
 
     def _baseline(self) -> None:
         if not baseline_of(self._trials):
@@ -73,8 +82,13 @@ class Loop:
         self._observer.say(f"Going on with {self._spec.name} from trial {len(self._trials)}.")
 
     def _search(self) -> None:
+        # Only the baseline's start has completed the set-up.
+        if self._earlier:
+            self._carried, note = carry_over(self._earlier, self._spec, self._setup)
+            self._sampler.first = self._carried.configs
+            self._observer.say(note)
         optimizer = Optimizer(self._spec, self._sampler, self._writer.optuna_storage(), self._trials)
-        course = Course(self._spec, optimizer, self._trials)
+        course = Course(self._spec, optimizer, self._trials, self._carried)
         while step := course.next_step():
             self._run(step, course)
             optimizer.tell(self._trials[-1])
@@ -116,7 +130,7 @@ class Loop:
         if course:
             rejudged = course.judge(step, trial, outcome.scores)
         else:
-            self._setup["model_revision"] = trial.server.get("model_revision")
+            self._setup |= {key: trial.server.get(key) for key in ("model_revision", "tokenized", "kv_cache_dtype")}
             if trial.state == "complete":
                 judge(self._spec, trial, trial)
         if trial.state in ("complete", "pruned"):

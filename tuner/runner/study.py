@@ -5,8 +5,10 @@ from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
+from tuner.plan.fingerprint import fingerprint
 from tuner.plan.prepare import Plan, placed_in
 from tuner.runner import cluster
+from tuner.runner.earlier import earlier_study
 from tuner.runner.loop import Loop, Observer
 from tuner.runner.placement import gpus_per_trial, reservation
 from tuner.runner.resume import require_same_setup, require_same_study
@@ -14,6 +16,7 @@ from tuner.store.reader import Store
 from tuner.store.writer import already_running
 from tuner.study.results import Study, baseline_of
 from tuner.study.secrets import without_secrets
+from tuner.workload.mix import mix_of
 
 
 def run_study(plan: Plan, store: Store, ray_address: str | None, observer: Observer) -> Study:
@@ -28,6 +31,7 @@ def run_study(plan: Plan, store: Store, ray_address: str | None, observer: Obser
                 f"The study {name} has already finished. Raise its budget to go on, or rename it to repeat it."
             )
             return stored
+    earlier = earlier_study(plan, store)
     if obstacle := plan.checker.site.obstacle:
         raise plan.file.error(obstacle.place, str(obstacle))
     # Without a version the check is provisional until a worker has told one.
@@ -50,7 +54,7 @@ def run_study(plan: Plan, store: Store, ray_address: str | None, observer: Obser
             require_same_study(stored, plan)
             require_same_setup(stored, plan, setup)
             setup = stored.setup | {"refused": setup["refused"]} if baseline_of(stored.trials) else setup
-        Loop(plan, setup, store, worker, observer).run()
+        Loop(plan, setup, store, worker, observer, earlier).run()
     return store.study(name)
 
 
@@ -72,15 +76,20 @@ def _on_this_cluster(plan: Plan) -> Plan:
 
 
 def _setup(plan: Plan, facts: dict[str, Any]) -> dict[str, Any]:
-    engine = without_secrets(plan.spec.engine)
+    engine, from_file = without_secrets(plan.spec.engine), plan.config_args
     return {
         "model": plan.spec.model,
         "model_revision": None,
         "engine_command": engine.command,
         "engine_args": engine.args,
+        "config_args": from_file and without_secrets(engine.model_copy(update={"args": from_file})).args,
         "engine_env": engine.env,
+        "folder": str(plan.file.folder),
+        "fingerprint": fingerprint(plan.checker.drafters.models, plan.checker.deployment),
         **facts,
         "trace_sha256": plan.trace.sha256,
+        "traffic": mix_of(plan.trace, thinned=bool(plan.spec.trace.sample)),
+        "loads_derived": not plan.file.spec.loads,
         "schedule_sha256": plan.schedule.sha256,
         "seed": plan.spec.seed,
         "refused": [{"speculative_config": each.config, "reason": each.reason} for each in plan.check.refused],

@@ -6,6 +6,7 @@ import time
 from msgspec.structs import replace
 
 from tuner.engine.arguments import PER_REQUEST_FLAG, flag_value, offers_per_request_acceptance
+from tuner.engine.counters import parse_reading
 from tuner.engine.logs import cause_in
 from tuner.engine.scorer import Scorer
 from tuner.engine.scraper import wait_until_idle
@@ -89,7 +90,8 @@ class TrialRun:
         trial.reason = trial.reason and hide_secrets(trial.reason, self._job.spec.engine).rstrip(".")
         trial.duration_s = time.monotonic() - started
         trial.loads = {name: trial.loads[name] for name in self._job.loads if name in trial.loads}
-        self._outcome.answers, self._outcome.log = answers.sample(self._plans, self._answers), self.log()
+        self._outcome.answers = answers.sample(self._plans, self._answers, self._job.spec.show_text)
+        self._outcome.log = self.log()
         return self._outcome
 
     def log(self) -> str:
@@ -169,6 +171,9 @@ class TrialRun:
             self._enter(Phase("reading answers", share=1.0))
 
         scorer = Scorer(server.api, target.models, carry_on)
+        if trial.role == "baseline":
+            trial.server["tokenized"] = scorer.tokenizer_digest()
+            trial.server["kv_cache_dtype"] = parse_reading(server.api.get("/metrics")).kv_cache_dtype
         if trial.role == "baseline" and self._order.lookups:
             trial.offline = answers.replay_offline(job, scorer, self._answers, self._order.lookups)
         self._outcome.scores = answers.score(job, scorer, self._order.to_score)

@@ -131,7 +131,13 @@ def judge_round(spec: StudySpec, trials: list[Trial], trial: Trial, baseline: Tr
     """Judge a confirmation that follows `trials`. Its gain covers the config's earlier rounds too."""
     judge(spec, trial, baseline)
     pairs = [*_pairs(trials, rounds_of(trials, trial)), (trial, baseline)]
-    noise = measured_noise(trials, [value for each, _ in pairs if (value := objective_value(spec, each))])
+    repeats = [value for each, _ in pairs if (value := objective_value(spec, each))]
+    add_noise(spec, pairs, measured_noise(trials, repeats))
+
+
+def add_noise(spec: StudySpec, pairs: list[Pair], noise: StartNoise) -> None:
+    """Give the last pair's judged trial the gain of all pairs, and mark its marginal checks."""
+    trial, baseline = pairs[-1]
     trial.gain = pooled_gain(spec, pairs, noise)
     trial.checks = [replace(check, marginal=_marginal(spec, check, trial, baseline, noise)) for check in trial.checks]
 

@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 
 from tuner.search.budget import CONFIRMATION_STARTS, confirmation_starts_left, search_starts_left
+from tuner.search.carry_over import CarryOver
 from tuner.search.confirmation import (
+    add_noise,
     contenders,
     is_void,
     judge_round,
@@ -37,17 +39,21 @@ class Step:
 class Course:
     """`trials` is the study's own list, to which the caller adds each trial as it ends."""
 
-    def __init__(self, spec: StudySpec, optimizer: Optimizer, trials: list[Trial]) -> None:
-        self._spec, self._optimizer, self._trials = spec, optimizer, trials
+    def __init__(
+        self, spec: StudySpec, optimizer: Optimizer, trials: list[Trial], carried: CarryOver | None = None
+    ) -> None:
+        self._spec, self._optimizer, self._trials, self._carried = spec, optimizer, trials, carried
         # An earlier run may have had another worker, so its baselines pair with nothing new.
         self._first = len(trials)
         self._scored: set[int] = set()
 
     def next_step(self) -> Step | None:
-        spec, trials = self._spec, self._trials
+        spec, trials, carried = self._spec, self._trials, self._carried
+        if carried and carried.verdict(spec, trials):
+            return None
         if (left := search_starts_left(spec.budget, trials)) and (trial := self._optimizer.ask(trials)):
             more = min(left - 1, self._optimizer.likely_more([*trials, trial])) + CONFIRMATION_STARTS
-            return Step(trial, baseline_of(trials), more=more)
+            return Step(trial, baseline_of(trials), more=0 if carried and carried.is_recheck(trials, trial) else more)
         if not (order := contenders(spec, trials)) or sum(map(is_void, trials[self._first :])) >= _MAX_VOID:
             return None
         best, found = order[0], standing(spec, trials, order[0])
@@ -79,5 +85,7 @@ class Course:
             judge_round(self._spec, self._trials, trial, step.baseline)
         else:
             judge(self._spec, trial, step.baseline or trial)
+        if step.baseline and self._carried and self._carried.is_recheck(self._trials, trial):
+            add_noise(self._spec, [(trial, step.baseline)], self._carried.noise)
         self._scored.update(step.to_score)
         return apply_scores(self._trials, scores)

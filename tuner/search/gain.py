@@ -40,7 +40,7 @@ def gain_of(spec: StudySpec, trial: Trial, baseline: Trial) -> Gain | None:
 
 def pooled_gain(spec: StudySpec, pairs: list[Pair], noise: StartNoise) -> Gain | None:
     """Over rounds on the same requests. More rounds shrink the noise between starts, but not that between requests."""
-    ratios = [ratio for pair in pairs if (ratio := _ratio(spec, *pair)) is not None]
+    ratios = [ratio for pair in pairs if (ratio := mean_ratio(spec, *pair)) is not None]
     if len(ratios) < len(pairs):
         return None
     ratio = math.prod(ratios) ** (1 / len(ratios))
@@ -52,7 +52,7 @@ def pooled_gain(spec: StudySpec, pairs: list[Pair], noise: StartNoise) -> Gain |
     return Gain(spec.objective.metric, spec.objective_load, ratio, ratio * math.exp(-below), ratio * math.exp(above))
 
 
-def _ratio(spec: StudySpec, trial: Trial, baseline: Trial) -> float | None:
+def mean_ratio(spec: StudySpec, trial: Trial, baseline: Trial) -> float | None:
     metric = spec.objective.metric
     ratios = {
         name: oriented_ratio(metric, load.metrics[metric], baseline.loads[name].metrics[metric])

@@ -31,18 +31,26 @@ class ConfigSampler(optuna.samplers.BaseSampler, abc.ABC):
     def __init__(self, space: Space, seed: int) -> None:
         self.space, self._seed = space, seed
         self._parameters: dict[str, Any] = {}
+        self.first: list[SpeculativeConfig] = []
+        """Configs to measure before the strategy takes over, where the space has them."""
 
     @abc.abstractmethod
     def _propose(self, study: optuna.Study, trials: list[Trial]) -> Proposal | None: ...
 
     def prepare(self, study: optuna.Study, trials: list[Trial]) -> Proposal | None:
-        if proposal := self._propose(study, trials):
-            config = proposal.config
-            if config_key(config) not in self.space.configs:
-                # A derived schedule has the parameters of the config that it varies.
-                config = {key: value for key, value in config.items() if key != SCHEDULE}
-            self._parameters = self.space.parameters(config)
+        tried = [trial.speculative_config for trial in trials if trial.state != "interrupted"]
+        first = (
+            each for each in self.first if each not in tried and config_key(self._plain(each)) in self.space.configs
+        )
+        if proposal := next(map(Proposal, first), None) or self._propose(study, trials):
+            self._parameters = self.space.parameters(self._plain(proposal.config))
         return proposal
+
+    def _plain(self, config: SpeculativeConfig) -> SpeculativeConfig:
+        """A derived schedule has the parameters of the config that it varies."""
+        if config_key(config) in self.space.configs:
+            return config
+        return {key: value for key, value in config.items() if key != SCHEDULE}
 
     def likely_more(self, trials: list[Trial]) -> int:
         return len(self._untried(trials))

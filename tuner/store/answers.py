@@ -14,6 +14,7 @@ class AnswerFiles:
     def __init__(self, study: Study) -> None:
         # Another database may hold a study of the same name.
         self._folder = home() / "answers" / f"{study.spec.name[:50]}-{study.created_at.timestamp():.6f}"
+        self._shows_text = study.spec.show_text
 
     def write(self, trial: int, answers: list[Answer]) -> None:
         try:
@@ -24,6 +25,14 @@ class AnswerFiles:
                 file.write(msgspec.json.encode(answers))
         except OSError as error:
             raise SpectuneError(f"cannot write to {self._folder} ({error.strerror}); check SPECTUNE_HOME") from None
+
+    def shown(self, trials: tuple[int, int], load: str, position: int) -> tuple[str | None, str | None]:
+        """One request's answer in both trials, if the study has `show_text` and both were kept."""
+        answers = (self.read(trial) or [] if self._shows_text else [] for trial in trials)
+        first, second = (
+            next((a.text for a in each if (a.load, a.position) == (load, position)), None) for each in answers
+        )
+        return (first, second) if first and second else (None, None)
 
     def read(self, trial: int) -> list[Answer] | None:
         """None if the file was deleted, or the study began on another machine."""

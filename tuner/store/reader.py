@@ -58,6 +58,12 @@ class Store:
                 trial.state = "interrupted" if trial.state == "running" else trial.state
         return study
 
+    def with_timings(self, study: Study, trial: Trial) -> Trial:
+        """Fills in the trial's loads."""
+        for name, load in trial.loads.items():
+            load.timings = load.timings or self.timings(study.spec.name, trial.number, name)
+        return trial
+
     def timings(self, name: str, number: int, load: str) -> list[Timing]:
         columns = [tables.requests.c[field] for field in Timing.__struct_fields__]
         query = (

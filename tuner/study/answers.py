@@ -14,6 +14,8 @@ class Answer(Struct, frozen=True, array_like=True):
     digest: str
     opening: str | None = None
     """Its first words, if it is in the sample."""
+    text: str | None = None
+    """All of it, if the study also has `show_text`."""
 
 
 Differing = tuple[Answer, Answer]

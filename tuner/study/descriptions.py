@@ -13,6 +13,8 @@ DESCRIPTIONS = {
         "strategy": "How to pick the next config.",
         "budget": "When to stop.",
         "seed": "For the search, Poisson arrivals, the replica's sessions and the interval.",
+        "start_from": "A finished study whose best configs are measured first. `spectune retune` sets it.",
+        "show_text": "Keep a sample of whole answers, and show them in the leaderboard's race.",
     },
     "Engine": {
         "command": "Any program that behaves like `vllm`, without `serve`.",

@@ -29,7 +29,7 @@ _USERS_OWN = (
     ("trace", "columns"),
     ("trace", "only_tags"),
 )
-_TEXT_KEYS = ("name", "load", "model", "path", "accelerator", "prompts", "only_model")
+_TEXT_KEYS = ("name", "load", "model", "path", "accelerator", "prompts", "only_model", "start_from")
 _WORD_KEYS = ("strategy", "metric", "method")
 _RANGE_KEYS = ("min", "max", "step")
 

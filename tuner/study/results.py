@@ -101,6 +101,7 @@ class Verdict(Struct, frozen=True):
     trial: int | None
     """The winner; failing that, the candidate that came nearest."""
     summary: str
+    rechecked: bool = False
 
 
 class Progress(Struct, frozen=True):
@@ -137,6 +138,11 @@ class Study(Struct):
     def recommended(self) -> SpeculativeConfig | None:
         enabled = self.verdict and self.verdict.name == "enable"
         return self.featured.speculative_config if enabled and self.featured else None
+
+    @property
+    def rechecked(self) -> bool:
+        """Whether its verdict is an earlier study's, borne out by one start of that study's leader."""
+        return bool(self.verdict and self.verdict.rechecked)
 
     @property
     def answered(self) -> bool:

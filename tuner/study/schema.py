@@ -14,6 +14,12 @@ DEFAULT_DURATION_S = 120.0
 MIN_DRAIN_S = 60.0
 
 
+def checked_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]{0,99}", name):
+        raise ValueError("use up to 100 letters, digits, `.`, `_` and `-`, starting with a letter or digit")
+    return name
+
+
 class Engine(Section):
     command: Annotated[list[Text], Field(min_length=1)] = ["vllm"]
     args: list[str] = []
@@ -126,19 +132,24 @@ class StudySpec(Section):
     strategy: Literal["guided", "tpe", "grid"] = "guided"
     budget: Budget = Budget()
     seed: Annotated[Whole, Field(ge=0)] = 0
+    start_from: Text | None = None
+    show_text: bool = False
 
     @field_validator("name")
     @classmethod
     def _plain_name(cls, name: str) -> str:
-        if not re.fullmatch(r"\w[\w.-]{0,99}", name):
-            raise ValueError("use up to 100 letters, digits, `.`, `_` and `-`, starting with a letter or digit")
-        return name
+        return checked_name(name)
 
     @property
     def objective_weights(self) -> dict[str, float]:
         """The objective's loads, with weights that add up to 1."""
         weights = self.objective.weights or {self.objective.load or self.loads[(len(self.loads) - 1) // 2].name: 1}
         return {name: weight / sum(weights.values()) for name, weight in weights.items()}
+
+    @property
+    def main_load(self) -> str:
+        """The objective's load, or the one of most weight."""
+        return max(self.objective_weights.items(), key=lambda item: item[1])[0]
 
     @property
     def objective_load(self) -> str:

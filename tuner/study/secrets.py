@@ -25,6 +25,23 @@ def secret_flag(argument: str) -> str | None:
     return next((flag for flag in SECRET_FLAGS if len(name) > 5 and flag.startswith(name)), None)
 
 
+def secret_variables(arguments: list[str]) -> list[str]:
+    """For each argument, the variable from which an export reads a secret in it."""
+    variables, variable = [], "SECRET"
+    for argument in arguments:
+        if argument.startswith("--"):
+            variable = SECRET_FLAGS.get(secret_flag(argument) or "", "SECRET")
+        variables.append(variable)
+    return variables
+
+
+def inheriting_secrets(stored: Engine) -> Engine:
+    """Without the hidden flags and variables, which an engine can take from its environment."""
+    kept = zip(stored.args, secret_variables(stored.args), strict=True)
+    args = [each for each, name in kept if name == "SECRET" or not (HIDDEN in each or secret_flag(each))]
+    return stored.model_copy(update={"args": args, "env": {k: v for k, v in stored.env.items() if HIDDEN not in v}})
+
+
 def without_secrets(engine: Engine) -> Engine:
     return _split(engine)[0]
 

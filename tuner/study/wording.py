@@ -3,17 +3,15 @@
 import json
 
 from tuner.study.configs import SCHEDULE
-from tuner.study.results import Gain, Trial
+from tuner.study.results import Gain, Study, Trial
 from tuner.study.space import SpeculativeConfig
 
 
 def config_label(config: SpeculativeConfig | None) -> str:
     if config is None:
         return "baseline"
-    options = dict(config)
-    words = [options.pop("method")]
-    if model := options.pop("model", None):
-        words.append(str(model).rstrip("/").rpartition("/")[2])
+    options = {key: value for key, value in config.items() if key not in ("method", "model")}
+    words = [drafter_label(config)]
     words.append(f"k={options.pop('num_speculative_tokens')}")
     if "prompt_lookup_min" in options and "prompt_lookup_max" in options:
         words.append(f"lookup={options.pop('prompt_lookup_min')}-{options.pop('prompt_lookup_max')}")
@@ -24,8 +22,23 @@ def config_label(config: SpeculativeConfig | None) -> str:
     return " ".join(words)
 
 
+def drafter_label(config: SpeculativeConfig) -> str:
+    return f"{config['method']} {str(config.get('model') or '').rstrip('/').rpartition('/')[2]}".rstrip()
+
+
 def trial_label(trial: Trial) -> str:
     return f"{config_label(trial.speculative_config)}{' (confirmation)' if trial.role == 'confirmation' else ''}"
+
+
+def measured_on(study: Study) -> str:
+    version = study.setup.get("engine_version") or "of an unknown version"
+    text = f"Measured by the spectune study {study.spec.name} on vLLM {version}."
+    return f"{text} Simulated: it says nothing about a real server." if study.simulated else text
+
+
+def comment(text: str) -> str:
+    """One line of a YAML file, whatever the text holds."""
+    return "# " + "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def _tiers_text(schedule: object) -> str | None:

@@ -1,0 +1,88 @@
+"""What the leaderboard's views show, on figures that are known."""
+
+import re
+
+import pytest
+
+from tests.stored import Stored
+from tests.support import ngram
+from tests.timings import failure, timing
+from tuner.report.charts.search import search_charts
+from tuner.report.comparison import differences
+from tuner.report.leaderboard import checks_table
+from tuner.report.race import heats, race_html
+from tuner.report.what_if import Limit, limits_of, what_if
+from tuner.store.reader import Store
+
+HEAD = {"method": "eagle", "model": "org/head", "num_speculative_tokens": 2}
+CONSTRAINTS = [
+    {"metric": "itl_p95_ms", "load": "peak", "max": 25},
+    {"metric": "requests_per_s", "load": "peak", "min_vs_baseline": 0.9},
+    {"metric": "kv_cache_tokens", "min_vs_baseline": 0.5},
+]
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    path = tmp_path_factory.mktemp("views") / "db"
+    Stored(path, constraints=CONSTRAINTS).add(ngram(2), 0.012, 2).add(HEAD, 0.012, 4, kv_tokens=400).finish()
+    Stored(path, {"engine_version": "0.36.0"}, name="t", constraints=CONSTRAINTS, budget={"starts": 5}).finish()
+    return Store(str(path))
+
+
+def test_each_constraint_has_its_margin(store):
+    margins = [row["margin"] for row in checks_table(store.study("s").trials[2])]
+    assert (margins[0], margins[-1]) == ("76% to spare", "20% past it")
+
+
+def test_what_if_ranks_again_and_changes_nothing(store):
+    study = store.study("s")
+    limits = limits_of(study.spec)
+    assert what_if(study, "e2e_p50_ms", None, limits).leader == ngram(2)
+    looser = what_if(study, "e2e_p50_ms", None, limits[:2])
+    assert looser.sentences == ["eagle head k=2 would lead on e2e_p50_ms at quiet, at 2.50x the baseline."]
+    assert "baseline would lead" in what_if(study, "chunk_gap_p50_ms", "peak", limits).sentences[0]
+    assert (
+        "No measured config" in what_if(study, "e2e_p50_ms", None, [Limit("ttft_p50_ms", None, "max", 1)]).sentences[0]
+    )
+    assert study == store.study("s")
+
+
+def test_a_pruned_trial_cannot_lead_on_a_load_that_it_skipped(store):
+    study = store.study("s")
+    study.trials[2].state = "pruned"
+    del study.trials[2].loads["peak"]
+    assert what_if(study, "e2e_p50_ms", None, []).leader == HEAD
+    assert what_if(study, "e2e_p50_ms", None, limits_of(study.spec)[:1]).leader == ngram(2)
+
+
+def test_predictions_and_limits_are_drawn_apart_from_measurements(store):
+    quiet, _peak, _load, frontier, memory = (
+        [(layer["mark"], layer["data"]["values"]) for layer in chart.spec["layer"]]
+        for chart in search_charts(store, store.study("s"))
+    )
+    (_, rings), (_, dots) = [each for each in quiet if each[0]["type"] == "point"]
+    assert [(row["kind"], row["depth"]) for row in rings] == [("predicted", depth) for depth in (1, 3, 4)]
+    assert [(row["kind"], row["gain"]) for row in dots] == [("measured", 1.522), ("measured", 2.5)]
+    assert [rows for mark, rows in frontier if mark["type"] == "rule"] == [[{"rate": 5.538}], [{"latency": 25}]]
+    assert [row["lost"] for row in memory[0][1]] == [0, 0.6]
+
+
+def test_only_what_differs_is_listed(store):
+    assert [list(row.values()) for row in differences(store.study("s"), store.study("t"))] == [
+        ["engine_version", "0.35.0", "0.36.0"],
+        ["budget.starts", "24", "5"],
+    ]
+
+
+def test_the_race_starts_with_a_typical_request_and_keeps_its_timings(store):
+    theirs = [timing(n, chunks=[(0.1, 1)] * 4) for n in range(4)]
+    ours = [timing(n, chunks=[(gap, 3), (gap, 1)]) for n, gap in enumerate([0.01, 0.3, 0.1])]
+    found = heats(theirs, [*ours, failure(3)])
+    assert (next(iter(found)), set(found)) == (2, {0, 1, 2})
+    trial = store.study("s").trials[1]
+    lane = race_html(trial, found[2], (None, None)).split('class="lane"')[2]
+    steps = re.findall(r'delay: ([\d.]+)s">((?:<i></i>)+)', lane)
+    assert [(delay, blocks.count("<i>")) for delay, blocks in steps] == [("0.100", 1), ("0.200", 3), ("0.300", 1)]
+    spoken = race_html(trial, found[2], ("<b>ab", "<b>ab"))
+    assert "".join(re.findall(r"<span[^>]*>([^<]*)", spoken)) == "&lt;b&gt;ab" * 2

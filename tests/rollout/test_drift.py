@@ -1,0 +1,135 @@
+import json
+import random
+
+import pytest
+
+from tests.plan.models import TARGET, write_model
+from tests.support import ROOT, Workspace, chat, ngram
+from tuner.rollout.drift import drift_between
+from tuner.workload.mix import mix_changes, mix_of
+from tuner.workload.trace import read_trace
+
+pytestmark = pytest.mark.timeout(600)
+
+
+def traffic(first, text="confidential question number", gap_s=0.05, **fields):
+    return [{"time": n * gap_s, "body": chat(f"{text} {first + n}", **fields)} for n in range(40)]
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory, cluster):
+    workspace = Workspace(tmp_path_factory.mktemp("drift"))
+    workspace.env |= {"RAY_ADDRESS": cluster[0], **cluster[1]}
+    workspace.model = write_model(workspace.folder / "model", TARGET)
+    workspace.trace(traffic(100))
+    workspace.trace(traffic(200), "alike.jsonl")
+    workspace.trace(traffic(200, "tell me a long and winding story about the number", temperature=1), "other.jsonl")
+    (workspace.folder / "vllm.yaml").write_text("max-model-len: 2048\n")
+    workspace.study(
+        model="./model",
+        sim={"drafters": {"ngram": {"acceptance": 0.9, "acceptance_when": {"story": 0}, "draft_ms": 1}}},
+        engine={"args": ["--api-key", "sesame-1234", "--config", "vllm.yaml"]},
+        objective={"metric": "tpot_mean_ms"},
+        strategy="guided",
+    )
+    workspace.result = workspace.json("run", "study.yaml")
+    return workspace
+
+
+def kinds(result):
+    return sorted({change["kind"] for change in result["changes"]})
+
+
+def test_like_traffic_on_the_same_machine_is_current(study):
+    result = study.json("drift", "s", "--trace", "alike.jsonl")
+    assert (result["stale"], result["unchecked"]) == (False, [])
+
+
+def test_other_traffic_is_stale_and_says_why(study):
+    summary = study.run("drift", "s", "--trace", "other.jsonl", status=3).stdout
+    assert "the characters in a prompt went from 32 to 53" in summary
+    assert "requests with temperature above 0.5 went from 0% to 100%" in summary
+
+
+def test_a_server_is_held_against_the_study(study, simulator):
+    same = study.json("drift", "s", "--url", simulator(model=study.model))
+    assert same["unchecked"] == ["traffic"]
+    other = study.json("drift", "s", "--url", simulator(kv_tokens=50_000), status=3)
+    assert kinds(other) == ["hardware", "model"]
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "kind"),
+    [
+        ("config.json", lambda data: data.update(quantization_config={"quant_method": "awq"}), "quantization"),
+        ("tokenizer.json", lambda data: data["model"]["vocab"].update(novel=5), "tokenizer"),
+        ("config.json", lambda data: data.update(rope_theta=7), "model"),
+    ],
+)
+def test_changed_model_files_are_stale(study, file, change, kind):
+    path = study.folder / "model" / file
+    original = path.read_text()
+    change(data := json.loads(original))
+    path.write_text(json.dumps(data))
+    try:
+        assert kind in kinds(study.json("drift", "s", status=3))
+    finally:
+        path.write_text(original)
+
+
+def test_versions_and_gpus():
+    before = {"engine_version": "0.32.0+cu129", "hardware": {"cpu": "a", "gpus": ["H100"]}}
+    assert not drift_between(before, {"engine_version": "0.32.0", "hardware": {"cpu": "b", "gpus": ["H100"]}}).changes
+    found = drift_between(before, {"engine_version": "0.35.0", "hardware": {"cpu": "a", "gpus": ["L4"]}})
+    assert found.summary == "Stale: vLLM went from 0.32.0+cu129 to 0.35.0; the GPUs went from H100 to L4."
+
+
+def test_exports_carry_the_flags_of_the_config_file(study):
+    text = study.run("recommend", "s", "--format", "yaml").stdout
+    assert "\nmax-model-len: 2048\n" in text
+    assert "sesame" not in text
+
+
+def test_a_retune_on_like_traffic_takes_half_the_starts(study):
+    result = study.json("retune", "s", "--trace", "alike.jsonl")
+    assert (result["study"], result["verdict"]) == ("s-2", "enable")
+    assert result["speculative_config"] == study.result["speculative_config"]
+    assert (result["starts"], study.result["starts"]) == (2, 4)
+    assert result["gain"]["low"] > 1
+    assert study.json("guardrails", "s-2")["speculative_config"] == result["speculative_config"]
+    assert "--name: the study `s`" in study.run("retune", "s", "--trace", "alike.jsonl", "--name", "s", status=2).stderr
+
+
+def test_a_retune_on_other_traffic_searches_again(study):
+    done = study.run("retune", "s", "--trace", "other.jsonl", "--name", "stories")
+    assert "Searching again, from the best configs of s: on average the characters" in done.stderr
+    assert study.json("status", "stories")["verdict"] == "leave_off"
+
+
+def test_start_from_must_name_a_finished_study(workspace):
+    done = workspace.run("run", workspace.study(start_from="none", search_space=[ngram(2)]), status=2)
+    assert "start_from: there is no study named `none`" in done.stderr
+
+
+def mix(workspace, records):
+    return mix_of(read_trace(workspace.folder / workspace.trace(records)), thinned=False)
+
+
+@pytest.mark.parametrize("size", [10, 40, 400])
+def test_two_draws_of_the_same_traffic_rarely_differ(workspace, size):
+    example = [json.loads(line) for line in (ROOT / "traces" / "code_and_json.jsonl").read_text().splitlines()]
+    draws = random.Random(size)
+    mixes = [
+        mix(workspace, [each | {"time": n} for n, each in enumerate(draws.choices(example, k=size))]) for _ in range(21)
+    ]
+    assert sum(bool(mix_changes(mixes[0], each)) for each in mixes[1:]) <= 1
+
+
+def test_answers_that_no_longer_copy_and_a_higher_rate(workspace):
+    copying = [row | {"response": {"text": row["body"]["messages"][0]["content"]}} for row in traffic(100)]
+    free = [row | {"response": {"text": "it never says any of that"}} for row in traffic(100, gap_s=0.01)]
+    before = mix(workspace, copying)
+    copied, rate = mix_changes(before, mix(workspace, free))
+    assert copied.endswith("went from 100% to 0%")
+    assert rate == "the mean rate went from 20 to 100 requests a second"
+    assert "confidential" not in json.dumps(before)

@@ -1,0 +1,104 @@
+import subprocess
+
+import pytest
+import yaml
+
+from tests.support import program
+
+
+def test_the_thresholds_follow_from_the_measurements(tuned):
+    document = tuned.json("guardrails", "on")
+    found = {each["name"]: (each["measured"], each["limit"]) for each in document["guardrails"]}
+    # 61 tokens in 21 steps, and half of that would be no faster than the baseline. At peak 8 requests take 0.7 s.
+    assert found == {
+        "token_latency": pytest.approx((0.5, 1.05)),
+        "capacity": pytest.approx((8 / 0.7, 8 / 0.7 / 1.05), rel=0.01),
+        "errors": (0, 0.01),
+        "preemptions": (0, 0.01),
+        "acceptance": pytest.approx((61 / 21, 1 + (61 / 21 - 1) / 4)),
+    }
+    assert "under 1.48 tokens" in tuned.run("guardrails", "on").stdout
+
+
+def test_the_segments_that_lose_stay_on_the_baseline(finished):
+    segments = {each["name"] for each in finished.json("guardrails", "tour")["keep_on_baseline"]}
+    assert "<b>chat</b> **x**" in segments
+    assert "code" not in segments
+    assert "Simulated" in finished.run("guardrails", "tour", "--format", "prometheus").stdout.partition("\n")[0]
+
+
+def test_without_a_config_there_is_nothing_to_guard(tuned):
+    assert "recommends no config" in tuned.run("guardrails", "off", status=3).stderr
+    # For `watch`, 3 would mean "roll back".
+    tuned.run("watch", "off", "--canary", "127.0.0.1:1", "--baseline", "127.0.0.1:2", status=2)
+
+
+@pytest.mark.parametrize("selector", ["", "track=canary", 'a="b"} or vector(1) or x{a="b"', 'a="b"\n- alert: x'])
+def test_a_selector_is_only_label_matchers(tuned, selector):
+    assert "--canary: not a list of label" in tuned.run("guardrails", "on", "--canary", selector, status=2).stderr
+
+
+def series(track, requests=600, tpot_ms=10, accepted=0, waiting=0, refused=0, preempted=0, **own):
+    """Half an hour of one pod. Counts are for a minute, and an answer has 60 tokens."""
+    growth = {
+        'vllm:request_success_total{finished_reason="stop",': requests,
+        'http_requests_total{handler="/v1/completions",status="5xx",': refused,
+        "vllm:request_time_per_output_token_seconds_count{": requests,
+        "vllm:request_time_per_output_token_seconds_sum{": requests * tpot_ms / 1000,
+        "vllm:generation_tokens_total{": requests * 60,
+        "vllm:spec_decode_num_accepted_tokens_total{": requests * accepted,
+        "vllm:num_preemptions_total{": preempted,
+    }
+    values = {name: f"0+{step}x30" for name, step in growth.items()}
+    values |= {
+        "vllm:num_requests_waiting{": f"{waiting}+0x30",
+        "process_start_time_seconds{": "1+0x30",
+        "up{": "1+0x30",
+    }
+    values |= {f"{name}{{": each for name, each in own.items()}
+    return [{"series": f'{name}pool="{track}",instance="{track}"}}', "values": each} for name, each in values.items()]
+
+
+HEALTHY = {"tpot_ms": 5, "accepted": 40}
+CASES = [
+    (HEALTHY, {}, []),
+    (HEALTHY | {"requests": 30}, {"requests": 3000}, []),
+    ({"requests": 0}, {"requests": 0}, []),
+    (HEALTHY, {"requests": 0}, []),
+    (HEALTHY | {"requests": 100, "waiting": 9}, {"requests": 100, "waiting": 9}, []),
+    (HEALTHY | {"refused": 60}, {"refused": 60}, []),
+    (HEALTHY | {"vllm:num_preemptions_total": "0+0x24 900+0x6"}, {}, []),
+    (HEALTHY | {"process_start_time_seconds": "1+0x20 2+0x10"}, {}, []),
+    (HEALTHY | {"tpot_ms": 12}, {}, ["SpectuneTokenLatency"]),
+    (HEALTHY | {"requests": 100, "waiting": 9}, {}, ["SpectuneCapacity"]),
+    (HEALTHY | {"refused": 60}, {}, ["SpectuneErrors"]),
+    (HEALTHY | {"preempted": 60}, {"requests": 0}, ["SpectunePreemptions"]),
+    (HEALTHY | {"accepted": 5}, {}, ["SpectuneAcceptance"]),
+    (HEALTHY | {"process_start_time_seconds": "1+0x10 2+0x10 3+0x10"}, {}, ["SpectuneRestarts"]),
+    (HEALTHY | {"up": "1+0x10 0+0x20"}, {}, ["SpectuneUnreachable"]),
+]
+
+
+def test_prometheus_fires_the_right_alerts(tuned, tmp_path):
+    selectors = ["--canary", 'pool="new"', "--baseline", '{pool=~"old|\\"x\\"", instance!=""}']
+    rules = tuned.run("guardrails", "on", "--format", "prometheus", *selectors).stdout
+    assert "inter_token_latency" not in rules
+    (tmp_path / "rules.yaml").write_text(rules)
+    cases = [
+        {
+            "interval": "1m",
+            "input_series": series("new", **canary) + series("old", **baseline),
+            "promql_expr_test": [
+                {
+                    "expr": 'count by (alertname) (ALERTS{alertstate="firing"})',
+                    "eval_time": "28m",
+                    "exp_samples": [{"labels": f'{{alertname="{name}"}}', "value": 1} for name in firing],
+                }
+            ],
+        }
+        for canary, baseline, firing in CASES
+    ]
+    (tmp_path / "cases.yaml").write_text(yaml.safe_dump({"rule_files": ["rules.yaml"], "tests": cases}))
+    for arguments in (["check", "rules", "rules.yaml"], ["test", "rules", "cases.yaml"]):
+        done = subprocess.run([program("promtool"), *arguments], cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr

@@ -1,0 +1,49 @@
+"""Studies with known figures, written straight into a database."""
+
+from tests.search.studies import spec
+from tests.support import ngram
+from tests.timings import summary, timing
+from tuner.search.ranking import judge
+from tuner.store.reader import Store
+from tuner.store.writer import StudyWriter
+from tuner.study.results import Trial, Verdict
+from tuner.workload.request import Request
+
+HARDWARE = {"cpu": "a processor", "cores": 2, "memory_gib": 8, "gpus": []}
+LOADS = [{"name": "quiet", "concurrency": 1}, {"name": "peak", "concurrency": 8}]
+
+
+def load(streams, step_s, tokens_a_step, kv_tokens=1000):
+    """Three requests on each stream, each of 61 tokens after a prefill of 0.1 s."""
+    chunks, seconds = [(step_s, tokens_a_step)] * (60 // tokens_a_step), 0.1 + step_s * 60 / tokens_a_step
+    count = max(6, 3 * streams)
+    timings = [timing(n, n // streams * seconds, chunks=chunks) for n in range(count)]
+    requests = [Request(n + 1, (0, 0), chat=True, tags=(("task", "ab"[n % 2]),)) for n in range(count)]
+    result = summary(timings, concurrency=streams, requests=requests)
+    result.metrics |= {"kv_cache_tokens": kv_tokens, "preemptions": 0, "left_out": 0}
+    return result
+
+
+class Stored:
+    """A running study. Its baseline takes 10 ms a token when quiet, and 20 ms at peak."""
+
+    def __init__(self, database, setup=None, **keys):
+        self.spec = spec(**{"loads": LOADS, "search_space": [ngram({"min": 1, "max": 4})]} | keys)
+        self.setup = {"model": self.spec.model, "engine_version": "0.35.0", "hardware": HARDWARE, "gpus": 1}
+        self.setup |= setup or {}
+        self.writer, self.trials = StudyWriter(Store(str(database), create=True), self.spec, self.setup, []), []
+        self.add(None, 0.010, 1)
+
+    def add(self, config, step_s, tokens_a_step, log="", **options):
+        trial = Trial(len(self.trials), "search" if config else "baseline", config, "complete")
+        for each in self.spec.loads:
+            trial.loads[each.name] = load(each.concurrency, step_s * min(each.concurrency, 2), tokens_a_step, **options)
+        self.trials.append(trial)
+        judge(self.spec, trial, self.trials[0])
+        self.writer.start_trial(trial)
+        self.writer.finish_trial(trial, log, self.setup)
+        return self
+
+    def finish(self, verdict="enable", trial=1):
+        self.writer.close("finished", verdict=Verdict(verdict, trial, f"The verdict is {verdict}."))
+        return self

@@ -1,0 +1,73 @@
+"""The leaderboard over a database that changes, and who may see it."""
+
+import socket
+
+from playwright.sync_api import expect
+
+from tests.runner.test_network import addresses, traced
+from tests.stored import Stored
+from tests.support import ngram
+from tests.ui.conftest import choose, leaderboard, table_rows
+from tuner.store.answers import AnswerFiles
+from tuner.store.reader import Store
+from tuner.study.answers import Answer
+
+VIEWS = {"Pictures": "no pictures", "Race": "no race", "What if": "baseline would lead", "Compare": "no other study"}
+
+
+def test_from_an_empty_database_to_two_studies_without_a_reload(tmp_path, page):
+    workspace, log = traced(tmp_path)
+    with leaderboard(workspace) as url:
+        page.goto(url)
+        expect(page.get_by_text("No studies yet")).to_be_visible()
+        assert not workspace.database.exists()
+
+        study = Stored(workspace.database, name="off")
+        expect(page.get_by_text("Running.")).to_be_visible()
+        for view, text in (VIEWS | {"Verdict": "Chosen trial"}).items():
+            page.get_by_text(view, exact=True).click()
+            expect(page.get_by_text(text)).to_be_visible()
+        study.add(ngram(2), 0.02, 1).finish("leave_off")
+        expect(page.get_by_test_id("stAlertContentSuccess")).to_have_text("Leave speculation off")
+        assert [row[2] for row in table_rows(page, 0)] == ["baseline", "ngram k=2"]
+
+        Stored(workspace.database, name="__on__", model="**m** <i>").add(ngram(2), 0.01, 2).finish()
+        page.get_by_text("Compare", exact=True).click()
+        expect(page.get_by_text("__on__: **m** <i>, vLLM")).to_be_visible()
+        assert table_rows(page, 0) == [["model", "m", "**m** <i>"]]
+        choose(page, "Study", "__on__")
+        page.wait_for_url("**other=off*")
+        expect(page.get_by_test_id("stException")).to_have_count(0)
+    assert {address.is_loopback for address in addresses(log.read_text())} == {True}
+
+
+def test_beyond_loopback_it_asks_for_the_token(tmp_path, page, monkeypatch):
+    workspace, log = traced(tmp_path)
+    monkeypatch.setenv("SPECTUNE_HOME", workspace.env["SPECTUNE_HOME"])
+    for name in ("hidden", "shown"):
+        Stored(workspace.database, name=name, show_text=name == "shown").add(ngram(2), 0.01, 2).finish()
+        files = AnswerFiles(Store(None).study(name))
+        for trial in (0, 1):
+            files.write(trial, [Answer("quiet", 0, True, "", "<b>", "<b>an answer</b>")])
+    with leaderboard(workspace, "--host", "0.0.0.0") as url:
+        path = workspace.folder / "home" / "token"
+        assert path.stat().st_mode & 0o077 == 0
+        page.goto(f"{url}/?view=race&request=0&admitted=true")
+        for given, then in (("wröng", "That is not the token"), (path.read_text().strip(), "Play again")):
+            expect(page.get_by_label("Token", exact=True)).to_be_visible()
+            assert "a processor" not in page.content()
+            page.get_by_label("Token", exact=True).fill(given)
+            page.get_by_role("button", name="Open the leaderboard").click()
+            expect(page.get_by_text(then)).to_be_visible()
+        expect(page.locator(".stream").first).to_have_text("<b>an answer</b>")
+        choose(page, "Study", "hidden")
+        choose(page, "Request, the most typical first", "(request 0)")
+        expect(page.locator(".stream").first.locator("i")).to_have_count(61)
+    assert path.read_text().strip() not in (workspace.folder / "background.log").read_text()
+    assert all(each.is_loopback or each.is_unspecified for each in addresses(log.read_text()))
+
+
+def test_a_taken_port_is_a_clear_error(workspace):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"cannot listen on {port}" in workspace.run("ui", "--port", port, status=2).stderr

@@ -1,0 +1,46 @@
+"""The token that guards whatever listens beyond loopback."""
+
+import contextlib
+import hmac
+import ipaddress
+import os
+import secrets
+
+from tuner.errors import SpectuneError
+from tuner.home import home
+
+_VARIABLE = "SPECTUNE_TOKEN"
+
+
+def is_loopback(host: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
+
+
+def token() -> str:
+    """Makes one if there is none."""
+    if given := os.environ.get(_VARIABLE, "").strip():
+        return given
+    path = home() / "token"
+    try:
+        home().mkdir(mode=0o700, parents=True, exist_ok=True)
+        with (
+            contextlib.suppress(FileExistsError),
+            os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file,
+        ):
+            file.write(f"{secrets.token_urlsafe(32)}\n")
+        found = path.read_text().strip()
+    except (OSError, ValueError) as error:
+        raise SpectuneError(f"cannot use {path} ({error}); set {_VARIABLE} instead") from None
+    if not found:
+        raise SpectuneError(f"{path} is empty; delete it, and a new token is made")
+    return found
+
+
+def token_place() -> str:
+    return _VARIABLE if os.environ.get(_VARIABLE, "").strip() else str(home() / "token")
+
+
+def is_token(given: str) -> bool:
+    return hmac.compare_digest(given.strip().encode(), token().encode())

@@ -1,0 +1,175 @@
+"""Pictures of a whole search."""
+
+from collections import defaultdict
+
+from tuner.report.charts.chart import GREY, Chart, Rows, category, chart, colour, layer, number, rules
+from tuner.report.explanation import break_even, gains_by_load
+from tuner.search.gain import oriented_ratio
+from tuner.search.guided.model import Model
+from tuner.search.ranking import ranked
+from tuner.store.reader import Store
+from tuner.study.configs import DEPTH, SCHEDULE, variant_of
+from tuner.study.metrics import LATENCY_METRICS, RATE_METRICS
+from tuner.study.results import Study, Trial, baseline_of
+from tuner.study.space import SpeculativeConfig, parse_space
+from tuner.study.wording import config_label, drafter_label
+
+_LIMIT = "#d1242f"
+_DOT = {"type": "point", "filled": True, "size": 90, "opacity": 1}
+
+
+def search_charts(store: Store, study: Study) -> list[Chart]:
+    by_drafter: defaultdict[str, list[Trial]] = defaultdict(list)
+    for trial in ranked(study.spec, study.trials):
+        if trial.role == "search" and trial.state in ("complete", "pruned") and trial.speculative_config:
+            by_drafter[drafter_label(trial.speculative_config)].append(trial)
+    if not (by_drafter and (baseline := baseline_of(study.trials))):
+        return []
+    # Predictions rest on the requests of the baseline, and of the variant that each drafter's line stands for.
+    variants = {variant_of(_unscheduled(trials)[0][0]) for trials in by_drafter.values() if _unscheduled(trials)}
+    fitted = [
+        each for trials in by_drafter.values() for each in trials if variant_of(each.speculative_config) in variants
+    ]
+    model = Model(study.spec, [store.with_timings(study, each) for each in fitted], store.with_timings(study, baseline))
+    charts = [_depth(study, baseline, by_drafter, model, load) for load in baseline.loads]
+    charts += [_load(baseline, by_drafter), _frontier(study, baseline, by_drafter), _memory(baseline, by_drafter)]
+    return [each for each in charts if each]
+
+
+def _unscheduled(trials: list[Trial]) -> list[tuple[SpeculativeConfig, Trial]]:
+    """Those with one depth, and their configs."""
+    return [(config, each) for each in trials if SCHEDULE not in (config := each.speculative_config or {})]
+
+
+def _depth(study: Study, baseline: Trial, by_drafter: dict[str, list[Trial]], model: Model, load: str) -> Chart | None:
+    metric = study.spec.objective.metric
+    base = baseline.loads[load].metrics[metric]
+    measured: Rows = []
+    predicted: Rows = []
+    for drafter, trials in by_drafter.items():
+        plain = [(config, each) for config, each in _unscheduled(trials) if load in each.loads]
+        for config, trial in plain:
+            if ratio := oriented_ratio(metric, trial.loads[load].metrics[metric], base):
+                row = {"drafter": drafter, "depth": config[DEPTH], "gain": ratio}
+                measured.append(row | {"kind": "measured", "config": config_label(config)})
+        if not plain or not model.knows(best := _unscheduled(trials)[0][0]):
+            continue
+        known = {config[DEPTH] for config, _ in plain if variant_of(config) == variant_of(best)}
+        for depth in sorted({*_depths(study, best["method"], best.get("model")), *known}):
+            estimate = model.estimates(best | {DEPTH: depth}, load, metric).get(metric)
+            if estimate and (ratio := oriented_ratio(metric, estimate.value, base)):
+                predicted.append(
+                    {"drafter": drafter, "depth": depth, "gain": ratio, "kind": "predicted", "new": depth not in known}
+                )
+    if not measured:
+        return None
+    depths = sorted({row["depth"] for row in [*measured, *predicted]})
+    x = number("depth", DEPTH, axis={"values": depths, "format": "d"}, padding=14, nice=False)
+    at = {"x": x, "y": number("gain", f"gain on {metric}"), "color": colour("drafter", list(by_drafter))}
+    unmeasured = [row for row in predicted if row.pop("new")]
+    return chart(
+        f"Speed-up against depth at {load}. Dots are measured; dashed lines and rings are predicted.",
+        rules("y", at["y"], [1]),
+        layer(predicted, {"type": "line", "strokeDash": [5, 4], "opacity": 0.7}, **at),
+        layer(unmeasured, {"type": "point", "filled": False, "size": 50}, **at),
+        layer(measured, _DOT, **at),
+    )
+
+
+def _depths(study: Study, method: str, model: str | None) -> set[int]:
+    branches = [each for each in parse_space(study.spec.search_space) if each.method == method]
+    return {
+        depth
+        for each in branches
+        if model in each.options.get("model", [model])
+        for depth in each.options.get(DEPTH, [])
+    }
+
+
+def _load(baseline: Trial, by_drafter: dict[str, list[Trial]]) -> Chart | None:
+    rows, crossings = [], []
+    for drafter, (best, *_) in by_drafter.items():
+        gains, label = gains_by_load(best, baseline), config_label(best.speculative_config)
+        for load, gain in gains.items():
+            in_flight = baseline.loads[load].metrics["mean_in_flight"]
+            rows.append({"drafter": drafter, "config": label, "load": load, "in_flight": in_flight, "gain": gain})
+        if crossing := break_even(gains, baseline):
+            crossings.append({"drafter": drafter, "config": label, "in_flight": crossing.in_flight, "gain": 1})
+    if len(baseline.loads) < 2 or not rows:
+        return None
+    x = number("in_flight", "the baseline's requests in flight", type="log", padding=14, nice=False)
+    at = {"x": x, "y": number("gain", "mean speed-up per token"), "color": colour("drafter", list(by_drafter))}
+    ending = "Diamonds mark the break-even, interpolated." if crossings else "None turns from a gain into a loss."
+    return chart(
+        f"Gain against load, for each drafter's best config. {ending}",
+        rules("y", at["y"], [1]),
+        layer(rows, {"type": "line"}, **at),
+        layer(rows, _DOT, **at),
+        layer(crossings, {"type": "point", "shape": "diamond", "size": 160, "filled": False}, **at),
+    )
+
+
+def _frontier(study: Study, baseline: Trial, by_drafter: dict[str, list[Trial]]) -> Chart | None:
+    """Its axes are the first constrained latency and rate, so that their limits can be drawn."""
+    spec, main = study.spec, study.spec.main_load
+    heaviest = max(baseline.loads, key=lambda name: baseline.loads[name].metrics["mean_in_flight"])
+    uses = [*((each.metric, each.load) for each in spec.constraints), (spec.objective.metric, main)]
+    latency = next(((m, load or main) for m, load in uses if m in LATENCY_METRICS), ("e2e_p50_ms", main))
+    rate = next(((m, load or heaviest) for m, load in uses if m in RATE_METRICS), ("output_tokens_per_s", heaviest))
+
+    def value(trial: Trial, metric: str, load: str) -> float | None:
+        return trial.loads[load].metrics[metric] if load in trial.loads else None
+
+    def limits(metric: str, load: str) -> list[float]:
+        own = [each for each in spec.constraints if each.metric == metric and each.load in (None, load)]
+        base = value(baseline, metric, load) or 0
+        return [limit * (base if "baseline" in kind else 1) for each in own for kind, limit in each.limits.items()]
+
+    rows: Rows = [
+        {"drafter": drafter, "config": config_label(trial.speculative_config), "rate": x, "latency": y}
+        for drafter, trials in (by_drafter | {"baseline": [baseline]}).items()
+        for trial in trials
+        if (x := value(trial, *rate)) is not None and (y := value(trial, *latency)) is not None
+    ]
+    if len(rows) < 2:
+        return None
+    best: Rows = []
+    for row in sorted(rows, key=lambda row: (-row["rate"], row["latency"])):
+        best += [row] if not best or row["latency"] < best[-1]["latency"] else []
+    at = {"x": number("rate", rate[0], padding=14), "y": number("latency", latency[0], padding=14)}
+    drawn = " Red lines are the limits." if limits(*rate) or limits(*latency) else ""
+    return chart(
+        f"The frontier of latency at {latency[1]} and throughput at {rate[1]}: lower right is better.{drawn}",
+        rules("x", at["x"], limits(*rate), _LIMIT),
+        rules("y", at["y"], limits(*latency), _LIMIT),
+        layer(best, {"type": "line", "color": GREY}, **at),
+        layer(rows, _DOT, **at, color=colour("drafter", [*by_drafter, "baseline"])),
+    )
+
+
+def _memory(baseline: Trial, by_drafter: dict[str, list[Trial]]) -> Chart | None:
+    def tokens(trial: Trial) -> int | None:
+        return next((load.metrics["kv_cache_tokens"] for load in trial.loads.values()), None)
+
+    if not (whole := tokens(baseline)):
+        return None
+    rows = [
+        {"drafter": drafter, "config": config_label(best.speculative_config), "tokens": left, "lost": 1 - left / whole}
+        for drafter, (best, *_) in by_drafter.items()
+        if (left := tokens(best))
+    ]
+    at = {
+        "x": number("lost", "KV capacity lost", axis={"format": "%"}, zero=True, domainMax=1),
+        "y": category("config"),
+    }
+    return chart(
+        f"KV capacity lost, of the baseline's {whole:,} tokens.",
+        layer(rows, {"type": "bar", "size": 22}, **at, color=colour("drafter", list(by_drafter)) | {"legend": None}),
+        layer(
+            rows,
+            {"type": "text", "align": "left", "dx": 5, "color": GREY},
+            **at,
+            text={"field": "lost", "format": ".0%"},
+        ),
+        height=max(120, 60 + 40 * len(rows)),
+    )

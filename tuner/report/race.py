@@ -1,0 +1,77 @@
+"""One request's stream under the baseline and a candidate, side by side, as HTML that needs no script."""
+
+import html
+import itertools
+import math
+
+from tuner.study.latency import chunks_of
+from tuner.study.results import Trial
+from tuner.study.timing import Timing
+from tuner.study.wording import config_label, counted
+
+Heat = tuple[Timing, Timing]
+"""The same request under the baseline and the candidate."""
+
+_LONGEST_S = 20
+_MAX_TOKENS = 4000
+_STYLE = """<style>
+.race {display: grid; grid-template-columns: 1fr 1fr; gap: 2rem}
+.race .stream {min-height: 6rem; margin: .5rem 0; white-space: pre-wrap; overflow-wrap: anywhere; line-height: 1.4}
+.race .late {visibility: hidden; animation: race-show 1ms forwards}
+.race i {display: inline-block; width: 11px; height: 16px; margin: 0 1px 3px 0; border-radius: 2px; background: #8a8f98}
+.race .several i {background: #1f8ad1}
+.race .several {background: #1f8ad126}
+.race .step {margin-right: 4px}
+@keyframes race-show {to {visibility: visible}}
+</style>"""
+
+
+def heats(baseline: list[Timing], candidate: list[Timing]) -> dict[int, Heat]:
+    """By position, from the request with the median gain outward, so that the first is typical and not flattering."""
+    theirs = {each.position: each for each in baseline if _streamed(each)}
+    pairs = [(theirs[each.position], each) for each in candidate if _streamed(each) and each.position in theirs]
+    pairs.sort(key=lambda pair: _seconds(pair[0]) / _seconds(pair[1]))
+    order = sorted(range(len(pairs)), key=lambda place: abs(place - (len(pairs) - 1) / 2))
+    return {pairs[place][0].position: pairs[place] for place in order}
+
+
+def heat_label(heat: Heat) -> str:
+    theirs, ours = heat
+    gain = _seconds(theirs) / _seconds(ours)
+    return f"line {ours.line} (request {ours.position}): {counted(ours.output_tokens, 'token')}, {gain:.2f}x"
+
+
+def race_html(trial: Trial, heat: Heat, texts: tuple[str | None, str | None], take: int = 0) -> str:
+    """Another `take` gives other markup, so that a browser plays it again."""
+    speed = max(1, math.ceil(max(map(_seconds, heat)) / _LONGEST_S))
+    labels = ("baseline", config_label(trial.speculative_config))
+    lanes = "".join(_lane(*each, speed) for each in zip(labels, heat, texts, strict=True))
+    pace = "Played in real time" if speed == 1 else f"Played {speed} times as fast as it was recorded"
+    legend = "words are spread evenly over the tokens" if any(texts) else "a block is a token"
+    note = f"<p>{pace}; {legend}, and blue ones arrived together.</p>"
+    return f'{_STYLE}<div class="race" data-take="{take}">{lanes}</div>{note}'
+
+
+def _streamed(timing: Timing) -> bool:
+    return timing.outcome == "completed" and timing.last_token_s is not None and _seconds(timing) > 0
+
+
+def _seconds(timing: Timing) -> float:
+    return (timing.last_token_s or 0.0) - timing.start_s
+
+
+def _lane(label: str, timing: Timing, text: str | None, speed: int) -> str:
+    gaps, tokens = (each.tolist() for each in chunks_of(timing.gaps))
+    moments = itertools.accumulate(gaps, initial=(timing.first_token_s or 0.0) - timing.start_s)
+    # Where the server counts tokens only at the end, a chunk has a fraction.
+    ends = [round(each) for each in itertools.accumulate(tokens, initial=max(1, timing.output_tokens - sum(tokens)))]
+    steps = []
+    for moment, start, end in zip(moments, [0, *ends], ends, strict=False):
+        if start < _MAX_TOKENS:
+            shown = html.escape(text[len(text) * start // ends[-1] : len(text) * end // ends[-1]]) if text else None
+            kind = " ".join(["late", *["several"] * (end - start > 1), *["step"] * (shown is None)])
+            content = "<i></i>" * (end - start) if shown is None else shown
+            steps.append(f'<span class="{kind}" style="animation-delay: {moment / speed:.3f}s">{content}</span>')
+    result = f"{counted(timing.output_tokens, 'token')} in {counted(len(ends), 'chunk')}, {_seconds(timing):.2f} s"
+    finish = f'<b class="late finish" style="animation-delay: {_seconds(timing) / speed:.3f}s">{result}</b>'
+    return f'<div class="lane"><b>{html.escape(label)}</b><div class="stream">{"".join(steps)}</div>{finish}</div>'

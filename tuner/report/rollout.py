@@ -1,0 +1,45 @@
+"""Guardrails and a watch's outcome, in words and as JSON."""
+
+from dataclasses import asdict
+from typing import Any
+
+from tuner.report.explanation import explain
+from tuner.rollout.guardrails import Guardrails
+from tuner.rollout.judgement import Judgement
+from tuner.study.results import Study
+from tuner.study.wording import config_label, measured_on, number_text
+
+
+def guardrails_document(study: Study, guardrails: Guardrails) -> dict[str, Any]:
+    return {
+        "study": study.spec.name,
+        "simulated": study.simulated,
+        "engine_version": study.setup["engine_version"],
+        "speculative_config": study.recommended,
+        "margin": guardrails.margin,
+        "guardrails": [asdict(each) for each in guardrails.limits.values()],
+        "keep_on_baseline": [asdict(each) for each in explain(study).worse_segments],
+    }
+
+
+def guardrails_lines(study: Study, guardrails: Guardrails) -> list[str]:
+    lines = [measured_on(study), f"Roll {config_label(study.recommended)} back when any of these lasts:"]
+    lines += [f"  - {each.text} (in the study: {number_text(each.measured)})." for each in guardrails.limits.values()]
+    lines += ["  - A pod keeps restarting, or stays unreachable."]
+    lines += ["vLLM's inter_token_latency_seconds is per step and rises under healthy speculation. Do not alert on it."]
+    worse = explain(study).worse_segments
+    lines += ["Keep these segments on the baseline:" if worse else "No measured segment needs to stay on the baseline."]
+    return lines + [f"  - {each.kind} {each.name} at {each.load} ({each.ratio:.2f}x)" for each in worse]
+
+
+def watch_document(study: Study, judgement: Judgement, window_s: float) -> dict[str, Any]:
+    about = {"study": study.spec.name, "simulated": study.simulated, "window_s": window_s}
+    return about | asdict(judgement) | {"reasons": judgement.reasons, "summary": judgement.summary}
+
+
+def watch_lines(study: Study, judgement: Judgement) -> list[str]:
+    words = {True: "met", False: "BROKEN", None: "not judged"}
+    lines = ["The guardrails are from a simulated study."] if study.simulated else []
+    lines += ["Requests: {canary:,} on the canary, {baseline:,} on the baseline.".format(**judgement.requests)]
+    lines += [f"  {words[each.met]:<10}  {each.name}: {each.text}" for each in judgement.findings]
+    return [*lines, *(f"Note: {each}" for each in judgement.warnings), judgement.summary]

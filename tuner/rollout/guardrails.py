@@ -1,0 +1,129 @@
+"""When to roll a recommended config back, from what its study measured. docs/rollout.md has the reasoning."""
+
+import math
+from dataclasses import dataclass
+
+from tuner.search.confirmation import searched_as
+from tuner.study.results import Metrics, Study, Trial
+
+_MIN_MARGIN = 0.05
+_MIN_EXCESS = 0.01
+_MIN_SPREAD = 0.1
+# The floor on acceptance keeps between these shares of the extra tokens that were measured.
+_KEPT_ACCEPTANCE = (0.25, 0.75)
+_NOTHING_ACCEPTED = 1.02
+
+Pair = tuple[Metrics, Metrics]
+"""The config's figures at a load, and its baseline's."""
+
+
+@dataclass(frozen=True)
+class Guardrail:
+    name: str
+    metric: str
+    kind: str
+    """`min`, `max_vs_baseline` (a ratio) or `max_above_baseline` (a difference)."""
+    limit: float
+    measured: float
+    """The same figure in the study."""
+    text: str
+
+
+@dataclass(frozen=True)
+class Guardrails:
+    limits: dict[str, Guardrail]
+    margin: float
+    baseline_curve: list[tuple[float, float]]
+    """At each load, the baseline's output tokens per second and its mean TPOT, lightest first."""
+    tpot_spread: float
+    """Between requests, as a standard deviation of the logarithm."""
+    peak_vs_baseline: float
+    """The least share of the baseline's completed requests, where both have a queue."""
+
+
+def derive(study: Study) -> Guardrails:
+    """For a study whose verdict is `enable`."""
+    winner = study.featured
+    assert winner is not None
+    # The confirmation counts where there is one; the search has the other loads.
+    pairs = _pairs(study, searched_as(study.trials, winner)) | _pairs(study, winner)
+    gain = winner.gain
+    margin = max(_MIN_MARGIN, gain.ratio / gain.low - 1 if gain and gain.low else 0)
+    both = list(pairs.values())
+    ours, theirs = max(both, key=lambda pair: pair[1]["mean_in_flight"])
+    found = (_latency(both, margin), _capacity(ours, margin), _errors(both), _preemptions(both), _accepted(both))
+    timed = [base for _, base in both if base["tpot_mean_ms"]]
+    spreads = [_spread(metrics) for pair in both for metrics in pair if metrics["tpot_p50_ms"]]
+    return Guardrails(
+        limits={each.name: each for each in found if each},
+        margin=margin,
+        baseline_curve=sorted((base["output_tokens_per_s"], base["tpot_mean_ms"]) for base in timed),
+        tpot_spread=max([_MIN_SPREAD, *spreads]),
+        peak_vs_baseline=min(1.0, ours["requests_per_s"] / theirs["requests_per_s"]) / (1 + margin),
+    )
+
+
+def _pairs(study: Study, trial: Trial) -> dict[str, Pair]:
+    baseline = study.trials[trial.against or 0]
+    return {name: (load.metrics, baseline.loads[name].metrics) for name, load in trial.loads.items()}
+
+
+def _spread(metrics: Metrics) -> float:
+    """Of a log-normal law, whose p95 lies 1.645 deviations above its median."""
+    return math.log(metrics["tpot_p95_ms"] / metrics["tpot_p50_ms"]) / 1.645
+
+
+def _tpot_ratio(ours: Metrics, theirs: Metrics) -> float | None:
+    mine, other = ours["tpot_mean_ms"], theirs["tpot_mean_ms"]
+    return mine / other if mine and other else None
+
+
+def _latency(pairs: list[Pair], margin: float) -> Guardrail | None:
+    if not (ratios := [ratio for pair in pairs if (ratio := _tpot_ratio(*pair))]):
+        return None
+    limit = max(1.0, *ratios) * (1 + margin)
+    text = f"Mean time per output token is above {limit:.2f} times the baseline's"
+    return Guardrail("token_latency", "tpot_mean_ms", "max_vs_baseline", limit, max(ratios), text)
+
+
+def _capacity(ours: Metrics, margin: float) -> Guardrail:
+    limit = ours["requests_per_s"] / (1 + margin)
+    text = f"A pod with a queue completes under {limit:.3g} requests a second, and the baseline does better"
+    return Guardrail("capacity", "requests_per_s", "min", limit, ours["requests_per_s"], text)
+
+
+def _errors(pairs: list[Pair]) -> Guardrail:
+    measured = max(ours["error_rate"] - theirs["error_rate"] for ours, theirs in pairs)
+    limit = max(_MIN_EXCESS, 2 * measured)
+    text = f"The share of failed requests is over {limit:.1%} above the baseline's"
+    return Guardrail("errors", "error_rate", "max_above_baseline", limit, measured, text)
+
+
+def _preemptions(pairs: list[Pair]) -> Guardrail:
+    measured = max(((a["preemptions"] or 0) - (b["preemptions"] or 0)) / a["requests"] for a, b in pairs)
+    limit = max(_MIN_EXCESS, 2 * measured)
+    text = f"Preemptions per request are over {limit:.2g} above the baseline's"
+    return Guardrail("preemptions", "preemptions_per_request", "max_above_baseline", limit, measured, text)
+
+
+def _accepted(pairs: list[Pair]) -> Guardrail | None:
+    floors = []
+    for ours, theirs in pairs:
+        if (tokens := _tokens_per_step(ours)) and (ratio := _tpot_ratio(ours, theirs)):
+            least, most = (1 + share * (tokens - 1) for share in _KEPT_ACCEPTANCE)
+            # With `tokens * ratio` tokens a step, it would be as fast as the baseline.
+            floors.append((min(max(tokens * ratio, least), most), tokens))
+    if not floors or min(floors)[0] < _NOTHING_ACCEPTED:
+        return None
+    limit, measured = min(floors)
+    text = f"Too few drafts are accepted: a step yields under {limit:.2f} tokens"
+    return Guardrail("acceptance", "tokens_per_step", "min", limit, measured, text)
+
+
+def _tokens_per_step(metrics: Metrics) -> float | None:
+    """Prefill counts as a step, as in the server's counters. Unlike `acceptance_length`, so does one with no draft."""
+    step_ms, token_ms = metrics.get("step_mean_ms") or metrics["chunk_gap_mean_ms"], metrics["itl_mean_ms"]
+    if not (step_ms and token_ms) or "output_tokens" in metrics["approximate"]:
+        return None
+    tokens, first = metrics["output_tokens"], metrics["completed"]
+    return float(tokens / (first + (tokens - first) * token_ms / step_ms))

@@ -1,0 +1,81 @@
+"""What a pod did during a watch, from its readings of /metrics."""
+
+import itertools
+from collections import Counter
+from dataclasses import dataclass, field
+
+from tuner.engine.counters import Reading
+
+Sample = tuple[float, Reading | None]
+"""Seconds into the watch, and None where the pod gave no vLLM metrics."""
+
+_SERIES = {
+    "tokens": "generation_tokens_total",
+    "accepted": "spec_decode_num_accepted_tokens_total",
+    "finished": "request_success_total",
+    "preemptions": "num_preemptions_total",
+    "tpot_s": "request_time_per_output_token_seconds_sum",
+    "timed": "request_time_per_output_token_seconds_count",
+}
+_STALL_S = 30
+
+
+@dataclass
+class Pod:
+    url: str
+    intervals: dict[int, Counter[str]] = field(default_factory=dict)
+    """By the round of readings that ends each: the counters' growth, `seconds`, and `queued_s`."""
+    restarts: int = 0
+    unreachable: bool = False
+    stalled: bool = False
+    speculates: bool = False
+    several: bool = False
+    """Whether different processes answer in turn, as behind a load balancer."""
+
+
+def pod_of(url: str, samples: list[Sample]) -> Pod:
+    answered = [(place, time, reading) for place, (time, reading) in enumerate(samples) if reading]
+    late = samples[len(samples) // 2 :]
+    pod = Pod(url, unreachable=len(answered) < len(samples) / 2 or not any(reading for _, reading in late))
+    pod.speculates = any(reading.speculates for _, _, reading in answered)
+    starts = [start for start, _ in itertools.groupby(each.started_at for _, _, each in answered if each.started_at)]
+    pod.several = len(starts) > len(set(starts)) + 1
+    sound = [
+        each for n, each in enumerate(answered) if not _is_glitch([r for _, _, r in answered[max(n - 1, 0) : n + 2]])
+    ]
+    for (_, begin, before), (place, end, after) in itertools.pairwise(sound):
+        old, new = _counters(before), _counters(after)
+        if _was_reset(before, after):
+            # What it did before it went down is lost, and so is the time that it has been up since.
+            pod.restarts += 1
+            continue
+        growth = {name: new[name] - old[name] for name in new} | {"seconds": end - begin}
+        growth["queued_s"] = (end - begin) * all(each.totals.get("num_requests_waiting") for each in (before, after))
+        pod.intervals[place] = Counter(growth)
+    recent = [(time, reading) for time, reading in late if reading]
+    if recent and recent[-1][0] - recent[0][0] >= _STALL_S:
+        idle = len({_counters(reading)["tokens"] for _, reading in recent}) == 1
+        pod.stalled = idle and all(reading.open_requests for _, reading in recent)
+    return pod
+
+
+def _counters(reading: Reading) -> dict[str, float]:
+    counters = {name: reading.totals.get(series, 0.0) for name, series in _SERIES.items()}
+    broken, aborted = (reading.finished.get(reason, 0.0) for reason in ("error", "abort"))
+    counters["completed"] = counters.pop("finished") - broken - aborted
+    return counters | {"failed": broken + reading.refused}
+
+
+def _was_reset(before: Reading, after: Reading) -> bool:
+    if before.started_at and after.started_at and abs(before.started_at - after.started_at) > 1:
+        return True
+    old, new = _counters(before), _counters(after)
+    return any(new[name] < old[name] for name in old)
+
+
+def _is_glitch(neighbours: list[Reading]) -> bool:
+    """A reading that does not fit between two that follow from each other, such as a page that was cut short."""
+    if len(neighbours) < 3:
+        return False
+    before, middle, after = neighbours
+    return not _was_reset(before, after) and (_was_reset(before, middle) or _was_reset(middle, after))

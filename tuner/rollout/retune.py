@@ -1,0 +1,55 @@
+"""Write the study file that repeats a study on a new trace."""
+
+import itertools
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tuner.errors import InputError
+from tuner.study.results import Study
+from tuner.study.secrets import HIDDEN, inheriting_secrets
+from tuner.study.trace_source import TraceSource
+
+# These describe the deployment. The other keys describe the old file.
+KEPT_TRACE_KEYS = {"replicas", "only_model", "only_tags", "busiest_s", "sample"}
+
+
+def write_retune(study: Study, trace: TraceSource, name: str | None, taken: dict[str, Study]) -> Path:
+    """Beside the old file, whose folder the engine's relative paths start from. A retune that stopped goes on."""
+    document = _document(study, trace)
+    folder = Path(study.setup.get("folder") or ".")
+    folder = folder if folder.is_dir() and os.access(folder, os.W_OK) else Path()
+    stem = re.sub(r"-\d+$", "", study.spec.name) if study.spec.start_from else study.spec.name
+    for candidate in [name] if name else (f"{stem[:90]}-{number}" for number in itertools.count(2)):
+        path = folder / f"{candidate}.yaml"
+        text = yaml.safe_dump({"name": candidate, **document}, sort_keys=False, default_flow_style=None, width=120)
+        finished = candidate in taken and taken[candidate].state == "finished"
+        try:
+            if os.path.isfile(path) and path.read_bytes() == text.encode() and (name or not finished):
+                return path
+            if candidate not in taken and not os.path.exists(path):
+                path.write_text(text)
+                return path
+        except OSError as error:
+            raise InputError(f"cannot write {path} ({error.strerror}); run this in another folder") from None
+    raise InputError(f"--name: the study `{name}` or the file {path} exists already; choose another name")
+
+
+def _document(study: Study, trace: TraceSource) -> dict[str, Any]:
+    engine = inheriting_secrets(study.spec.engine)
+    if any(HIDDEN in word for word in [*engine.command, *engine.args]):
+        fix = f"copy its study file, change `name` and `trace`, add `start_from: {study.spec.name}`, and run that"
+        raise InputError(
+            f"the engine of `{study.spec.name}` has a secret inside an argument, which is not stored; {fix}"
+        )
+    prompts = trace.prompts and str(Path(trace.prompts).absolute())
+    update = {
+        "engine": engine,
+        "trace": trace.model_copy(update={"path": str(Path(trace.path).absolute()), "prompts": prompts}),
+        "start_from": study.spec.name,
+        "loads": [] if study.setup.get("loads_derived") else study.spec.loads,
+    }
+    return study.spec.model_copy(update=update).model_dump(mode="json", exclude={"name"}, exclude_defaults=True)

@@ -1,0 +1,49 @@
+"""The study that another starts from, and whether anything has changed since."""
+
+from typing import Any
+
+from tuner.errors import suggest
+from tuner.plan.prepare import Plan
+from tuner.rollout.drift import drift_between
+from tuner.search.carry_over import CarryOver
+from tuner.store.reader import Store
+from tuner.study.results import Study
+from tuner.study.schema import StudySpec
+from tuner.study.secrets import inheriting_secrets, without_secrets
+
+
+def earlier_study(plan: Plan, store: Store) -> Study | None:
+    if (name := plan.spec.start_from) is None:
+        return None
+    if name == plan.spec.name:
+        raise plan.file.error(("start_from",), "a study cannot start from itself; give this one another `name`")
+    if (earlier := store.find(name)) is None:
+        fix = suggest(name, store.names()) if store.names() else "check --db, or remove this key"
+        raise plan.file.error(("start_from",), f"there is no study named `{name}`; {fix}")
+    if earlier.state != "finished":
+        raise plan.file.error(("start_from",), f"the study `{name}` is {earlier.state}; let it finish first")
+    # Small changes add up, so a chain of rechecks is held against the study that searched.
+    while earlier.rechecked and (origin := store.find(earlier.spec.start_from or "")):
+        earlier = origin
+    return earlier
+
+
+def carry_over(earlier: Study, spec: StudySpec, setup: dict[str, Any]) -> tuple[CarryOver, str]:
+    """With a note that says what follows from it."""
+    changes = [change.text for change in drift_between(earlier.setup, setup).changes]
+    before, now = _question(earlier.spec, earlier.setup), _question(spec, setup)
+    changes += [f"`{key}` differs" for key in before if before[key] != now[key]]
+    name = earlier.spec.name
+    if changes or not earlier.answered:
+        why = "; ".join(changes) or "it gave no answer"
+        return CarryOver(earlier, False), f"Searching again, from the best configs of {name}: {why}."
+    return CarryOver(earlier, True), f"Little has changed since {name}, so one more start may do."
+
+
+def _question(spec: StudySpec, setup: dict[str, Any]) -> dict[str, Any]:
+    engine = inheriting_secrets(without_secrets(spec.engine))
+    return {
+        "engine": (engine.args, engine.env, setup.get("config_args")),
+        "loads": spec.loads if not setup.get("loads_derived") else None,
+        **{key: getattr(spec, key) for key in ("search_space", "objective", "constraints")},
+    }

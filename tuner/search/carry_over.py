@@ -1,0 +1,64 @@
+"""What a study takes over from the one that it starts from."""
+
+from dataclasses import dataclass
+
+from tuner.search.confirmation import enough, unmet_baseline
+from tuner.search.noise import StartNoise, measured_noise
+from tuner.search.ranking import ranked
+from tuner.study.configs import drafter_of
+from tuner.study.results import Study, Trial, Verdict, baseline_of
+from tuner.study.schema import StudySpec
+from tuner.study.space import SpeculativeConfig
+from tuner.study.wording import config_label, gain_text
+
+
+@dataclass(frozen=True)
+class CarryOver:
+    earlier: Study
+    unchanged: bool
+    """Whether the set-up, the traffic's mix and the question are the same."""
+
+    @property
+    def configs(self) -> list[SpeculativeConfig]:
+        """To measure first: the config that the earlier verdict names, then each other drafter's best."""
+        earlier = self.earlier
+        measured = [each for each in ranked(earlier.spec, earlier.trials) if each.role == "search" and each.gain]
+        best: dict[str, SpeculativeConfig] = {}
+        for trial in [earlier.featured, *(each for each in measured if each.state != "disqualified")]:
+            if trial and trial.speculative_config:
+                best.setdefault(drafter_of(trial.speculative_config), trial.speculative_config)
+        return list(best.values())
+
+    @property
+    def noise(self) -> StartNoise:
+        return measured_noise(self.earlier.trials, [])
+
+    def is_recheck(self, trials: list[Trial], trial: Trial) -> bool:
+        """The earlier leader in the first start. Other requests chose it, so this start needs no confirmation."""
+        leader = self.earlier.featured
+        first = not any(each.role != "baseline" and each.state != "interrupted" for each in trials[: trial.number])
+        same = leader is not None and leader.speculative_config == trial.speculative_config
+        return self.unchanged and self.earlier.answered and first and same
+
+    def verdict(self, spec: StudySpec, trials: list[Trial]) -> Verdict | None:
+        """The earlier verdict, if the last trial was a recheck that bears it out."""
+        trial, leader, baseline = trials[-1], self.earlier.featured, baseline_of(trials)
+        if not (leader and baseline and self.is_recheck(trials, trial) and trial.gain and leader.gain):
+            return None
+        now, then = trial.gain, leader.gain
+        if not (now.low and now.high and then.low and then.high and now.low <= then.high and then.low <= now.high):
+            return None
+        found = f"is {gain_text(now)} the baseline on {now.metric} at {now.load}"
+        like = f"like its {then.ratio:.2f}x in {self.earlier.spec.name}"
+        label = config_label(trial.speculative_config)
+        wins = trial.feasible and (unmet_baseline(trials) or (enough(spec, now) and now.low > 1))
+        if self.earlier.recommended and wins:
+            met = ", and meets every constraint" if spec.constraints else ""
+            marginal = [f" Marginal: {each.text} by less than its noise." for each in trial.checks if each.marginal]
+            summary = f"Keep {label}: it {found}, {like}{met}.{''.join(marginal)}"
+            return Verdict("enable", trial.number, summary, rechecked=True)
+        if not self.earlier.recommended and baseline.feasible and (trial.feasible is False or not enough(spec, now)):
+            why = trial.reason if trial.feasible is False else "that is short of the gain required"
+            summary = f"Leave speculation off: {label} {found}, {like}, and {why}."
+            return Verdict("leave_off", trial.number, summary, rechecked=True)
+        return None

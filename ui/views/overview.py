@@ -1,0 +1,121 @@
+"""The verdict, the ranked trials, and one trial in full."""
+
+import streamlit as st
+
+from tuner.report import exports
+from tuner.report.caveats import study_caveats
+from tuner.report.explanation import explain
+from tuner.report.figures import MARKS, Table, trial_metrics_table, trial_segments_table
+from tuner.report.leaderboard import (
+    checks_table,
+    export_warning,
+    gain_figure,
+    headline,
+    leaderboard,
+    prediction_text,
+    ranking_text,
+    summary,
+    trial_heading,
+)
+from tuner.report.page import html_report
+from tuner.report.spreadsheet import trials_csv
+from tuner.store.reader import Store
+from tuner.study.results import Study, Trial
+from tuner.study.wording import config_label, measured_on
+from views import link
+
+_EXPORTS = {
+    "json": ("JSON", "json"),
+    "shell": ("Command", "bash"),
+    "yaml": ("vLLM config", "yaml"),
+    "compose": ("Compose", "yaml"),
+    "k8s": ("Kubernetes", "yaml"),
+}
+
+
+def show(store: Store, study: Study) -> None:
+    if study.verdict:
+        _verdict(study)
+    if study.trials:
+        _trial(store, study, _choose_trial(study))
+    if study.notes:
+        st.subheader("How the study was planned", anchor=False)
+        st.text("\n".join(study.notes))
+    with st.container(horizontal=True):
+        name = study.spec.name
+        st.download_button(
+            "Report (HTML)", lambda: html_report(store, study), f"{name}.html", "text/html", on_click="ignore"
+        )
+        st.download_button(
+            "Trials (CSV)", lambda: trials_csv(study, study.trials), f"{name}.csv", "text/csv", on_click="ignore"
+        )
+
+
+def _verdict(study: Study) -> None:
+    (st.success if study.answered else st.warning)(f"**{headline(study)}**")
+    st.text(summary(study))
+    left, right = st.columns([2, 3], gap="large")
+    with left:
+        if figure := gain_figure(study):
+            st.metric(figure.label, figure.ratio)
+            st.text(figure.detail)
+        if study.recommended:
+            st.code(exports.as_json(study.recommended), language="json", wrap_lines=True)
+    with right:
+        if (trial := study.featured) and trial.checks:
+            st.text(f"Constraints, for {config_label(trial.speculative_config)}")
+            st.dataframe(checks_table(trial), hide_index=True)
+    if sentences := explain(study).sentences:
+        st.text(" ".join(sentences))
+    if caveats := study_caveats(study):
+        with st.expander(f"Before you trust these figures ({len(caveats)})", expanded=len(caveats) < 3):
+            st.text("\n".join(caveats))
+
+
+def _choose_trial(study: Study) -> Trial:
+    rows = leaderboard(study, baseline_first=True)
+    numbers = [str(trial.number) for trial, _ in rows]
+    wanted = st.query_params.get("trial") or str(study.verdict and study.verdict.trial)
+    place = numbers.index(wanted) if wanted in numbers else 0
+    # The selection is a row number, so it starts afresh when the order changes.
+    key = f"trials:{study.spec.name}:{hash(tuple(numbers))}"
+
+    def chosen() -> None:
+        link.remember("trial", numbers[st.session_state[key].selection.rows[0]])
+
+    st.subheader("Trials", anchor=False)
+    st.text(f"{ranking_text(study)} Choose a row for its exports, metrics and log.")
+    st.dataframe(
+        [row for _, row in rows],
+        hide_index=True,
+        on_select=chosen,
+        selection_mode="single-row-required",
+        selection_default={"selection": {"rows": [place]}},
+        key=key,
+    )
+    st.text(MARKS)
+    return rows[place][0]
+
+
+def _trial(store: Store, study: Study, trial: Trial) -> None:
+    st.subheader("Chosen trial", anchor=False)
+    st.text("\n".join(filter(None, [trial_heading(trial), prediction_text(trial), *trial.warnings])))
+    if warning := export_warning(study, trial):
+        st.info(warning)
+    tables: dict[str, Table] = {
+        "Constraints": checks_table(trial),
+        "Metrics": trial_metrics_table(study, trial),
+        "Segments": trial_segments_table(study, trial),
+    }
+    *tabs, log = st.tabs([*(title for title, _ in _EXPORTS.values()), *tables, "Log"])
+    for tab, (form, (_, language)) in zip(tabs, _EXPORTS.items(), strict=False):
+        with tab:
+            st.code(exports.export(study, trial.speculative_config, form), language=language, wrap_lines=True)
+            if form == "shell":
+                st.text(" ".join(filter(None, [measured_on(study), exports.environment_text(study)])))
+    for tab, rows in zip(tabs[len(_EXPORTS) :], tables.values(), strict=True):
+        if rows:
+            tab.dataframe(rows, hide_index=True)
+        else:
+            tab.text("None for this trial.")
+    log.code(store.log(study.spec.name, trial.number) or "The log is empty.", language=None, height=400)
