@@ -19,9 +19,13 @@ _VIEWS = {
     "compare": ("Compare", compare.show),
 }
 _REFRESH_S = 3
+# Copy buttons show without hovering. A table's own CSV gives way to ours, which keeps text from running as a formula.
 _STYLE = """<style>
 .stMainBlockContainer {padding: 2.5rem 3rem 4rem; max-width: 90rem}
 .stAppHeader {background: none; pointer-events: none} .stAppHeader button {pointer-events: auto}
+.stCode div:has([aria-label="Copy to clipboard"]) {opacity: 1; visibility: visible}
+.stCode pre {padding-right: 3rem}
+.stDataFrame [data-testid="stElementToolbarButton"]:has([aria-label="Download as CSV"]) {display: none}
 </style>"""
 
 

@@ -32,13 +32,12 @@ def leaderboard(workspace, *arguments):
 
 
 def copy(page, block):
-    block.hover()
     block.get_by_role("button").click()
     return page.evaluate("navigator.clipboard.readText()")
 
 
 def choose(page, label, option):
-    page.get_by_role("combobox", name=label).fill(option)
+    page.get_by_role("combobox", name=label, exact=True).fill(option)
     page.get_by_role("option", name=option).first.click()
 
 

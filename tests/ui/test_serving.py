@@ -61,6 +61,7 @@ def test_beyond_loopback_it_asks_for_the_token(tmp_path, page, monkeypatch):
             expect(page.get_by_text(then)).to_be_visible()
         expect(page.locator(".stream").first).to_have_text("<b>an answer</b>")
         choose(page, "Study", "hidden")
+        page.wait_for_url("**study=hidden*request=*")
         choose(page, "Request, the most typical first", "(request 0)")
         expect(page.locator(".stream").first.locator("i")).to_have_count(61)
     assert path.read_text().strip() not in (workspace.folder / "background.log").read_text()

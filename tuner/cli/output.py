@@ -11,7 +11,6 @@ from rich.table import Table
 from rich.text import Text
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_WORDS = ("config", "result", "study", "state", "verdict", "model", "metric", "segment", "load")
 _WIDTH_IN_A_PIPE = 140
 
 
@@ -28,20 +27,19 @@ def print_json(document: Any) -> None:
 
 
 def print_table(rows: list[dict[str, str]]) -> None:
-    from tuner.report.figures import MARKS
+    from tuner.report.figures import MARKS, WORD_COLUMNS, has_marks
 
     if not rows:
         return
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 1, 0, 0))
     for title in rows[0]:
-        table.add_column(Text(plain(title)), justify="left" if title in _WORDS else "right", overflow="fold")
+        table.add_column(Text(plain(title)), justify="left" if title in WORD_COLUMNS else "right", overflow="fold")
     for row in rows:
         table.add_row(*(Text(plain(cell)) for cell in row.values()))
     console = Console(width=None if sys.stdout.isatty() else _WIDTH_IN_A_PIPE)
     with console.capture() as captured:
         console.print(table)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
-    figures = [cell for row in rows for title, cell in row.items() if title not in _WORDS]
-    if any(cell.endswith("*") or cell.startswith("~") for cell in figures):
+    if has_marks(rows):
         print(MARKS)
     print()

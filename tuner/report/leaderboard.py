@@ -133,7 +133,13 @@ def prediction_text(trial: Trial) -> str | None:
     return f"Before it was measured, its gain was predicted as {found.ratio:.2f}x ({found.low:.2f}-{found.high:.2f})."
 
 
-def checks_table(trial: Trial) -> list[dict[str, str]]:
+def checks_table(trial: Trial, *, tightest: bool = False) -> list[dict[str, str]]:
+    """With `tightest`, a limit that holds at several loads shows only where it has least room."""
+    checks = trial.checks
+    if tightest:
+        loosest_first = sorted(checks, key=lambda check: (not check.met, check.marginal, check.violation))
+        kept = {(check.metric, check.kind, check.limit): check for check in loosest_first}.values()
+        checks = [check for check in checks if check in kept]
     words = {True: "met", False: "broken", None: "not measured"}
     return [
         {
@@ -141,7 +147,7 @@ def checks_table(trial: Trial) -> list[dict[str, str]]:
             "margin": _margin(check),
             "constraint": check.text,
         }
-        for check in trial.checks
+        for check in checks
     ]
 
 

@@ -20,7 +20,7 @@ _STYLE = """<style>
 .race .late {visibility: hidden; animation: race-show 1ms forwards}
 .race i {display: inline-block; width: 11px; height: 16px; margin: 0 1px 3px 0; border-radius: 2px; background: #8a8f98}
 .race .several i {background: #1f8ad1}
-.race .several {background: #1f8ad126}
+.race .several:not(.step) {background: #1f8ad126}
 .race .step {margin-right: 4px}
 @keyframes race-show {to {visibility: visible}}
 </style>"""

@@ -63,6 +63,7 @@ def what_if(study: Study, metric: str, load: str | None, limits: list[Limit]) ->
     if "goodput_per_s" in (metric, *(each.metric for each in limits)):
         sentences.append("Goodput keeps the latency limits that it was measured with.")
     rows = [row for _, row in leaderboard(replace(study, spec=spec, trials=trials), baseline_first=True)]
+    rows = [row | {"gain": row["gain"].partition(" ")[0]} for row in rows]
     return WhatIf(sentences, best.speculative_config if best else None, rows)
 
 

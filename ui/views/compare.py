@@ -7,6 +7,7 @@ from tuner.report.leaderboard import headline, ranking_text, setup_text, summary
 from tuner.store.reader import Store
 from tuner.study.results import Study
 from views import link
+from views.table import show_table
 
 
 def show(store: Store, study: Study) -> None:
@@ -19,7 +20,7 @@ def show(store: Store, study: Study) -> None:
         column.text(f"{each.spec.name}: {setup_text(each)}\n{ranking_text(each)}\n\n{summary(each)}")
     st.subheader("What differs", anchor=False)
     if rows := differences(study, other):
-        st.dataframe(rows, hide_index=True)
+        show_table(rows)
     else:
         st.text("Nothing in their set-up.")
     if changes := traffic_differences(study, other):
@@ -27,4 +28,4 @@ def show(store: Store, study: Study) -> None:
     if rows := gains_table(study, other):
         st.subheader("Gains in the search", anchor=False)
         st.text("Each is on its own study's objective, against its own baseline.")
-        st.dataframe(rows, hide_index=True)
+        show_table(rows)

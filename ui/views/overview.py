@@ -5,7 +5,7 @@ import streamlit as st
 from tuner.report import exports
 from tuner.report.caveats import study_caveats
 from tuner.report.explanation import explain
-from tuner.report.figures import MARKS, Table, trial_metrics_table, trial_segments_table
+from tuner.report.figures import Table, trial_metrics_table, trial_segments_table
 from tuner.report.leaderboard import (
     checks_table,
     export_warning,
@@ -23,6 +23,7 @@ from tuner.store.reader import Store
 from tuner.study.results import Study, Trial
 from tuner.study.wording import config_label, measured_on
 from views import link
+from views.table import show_table
 
 _EXPORTS = {
     "json": ("JSON", "json"),
@@ -64,7 +65,7 @@ def _verdict(study: Study) -> None:
     with right:
         if (trial := study.featured) and trial.checks:
             st.text(f"Constraints, for {config_label(trial.speculative_config)}")
-            st.dataframe(checks_table(trial), hide_index=True)
+            show_table(checks_table(trial, tightest=True))
     if sentences := explain(study).sentences:
         st.text(" ".join(sentences))
     if caveats := study_caveats(study):
@@ -85,15 +86,13 @@ def _choose_trial(study: Study) -> Trial:
 
     st.subheader("Trials", anchor=False)
     st.text(f"{ranking_text(study)} Choose a row for its exports, metrics and log.")
-    st.dataframe(
+    show_table(
         [row for _, row in rows],
-        hide_index=True,
         on_select=chosen,
         selection_mode="single-row-required",
         selection_default={"selection": {"rows": [place]}},
         key=key,
     )
-    st.text(MARKS)
     return rows[place][0]
 
 
@@ -114,8 +113,9 @@ def _trial(store: Store, study: Study, trial: Trial) -> None:
             if form == "shell":
                 st.text(" ".join(filter(None, [measured_on(study), exports.environment_text(study)])))
     for tab, rows in zip(tabs[len(_EXPORTS) :], tables.values(), strict=True):
-        if rows:
-            tab.dataframe(rows, hide_index=True)
-        else:
-            tab.text("None for this trial.")
+        with tab:
+            if rows:
+                show_table(rows)
+            else:
+                st.text("None for this trial.")
     log.code(store.log(study.spec.name, trial.number) or "The log is empty.", language=None, height=400)

@@ -5,12 +5,12 @@ from dataclasses import replace
 import streamlit as st
 
 from tuner.report import exports
-from tuner.report.figures import MARKS
 from tuner.report.what_if import KINDS, Limit, limits_of, what_if
 from tuner.store.reader import Store
 from tuner.study.metrics import CONSTRAINT_METRICS, OBJECTIVE_METRICS
 from tuner.study.results import Study
 from views import link
+from views.table import show_table
 
 
 def show(_store: Store, study: Study) -> None:
@@ -40,5 +40,4 @@ def show(_store: Store, study: Study) -> None:
         if found.leader:
             st.code(exports.as_json(found.leader), language="json", wrap_lines=True)
         if found.rows:
-            st.dataframe(found.rows, hide_index=True)
-            st.text(MARKS)
+            show_table(found.rows)

@@ -17,7 +17,7 @@ class Chart:
     spec: Spec
 
 
-def chart(caption: str, *layers: Spec, height: int = 280) -> Chart:
+def chart(caption: str, *layers: Spec, height: int = 340) -> Chart:
     return Chart(caption, {"height": height, "layer": [each for each in layers if each["data"]["values"]]})
 
 
@@ -43,7 +43,7 @@ def colour(field: str, names: list[str]) -> Spec:
     others = [name for name in dict.fromkeys(names) if name != "baseline"]
     colours = {name: _PALETTE[place % len(_PALETTE)] for place, name in enumerate(others)}
     colours |= {"baseline": GREY} if "baseline" in names else {}
-    legend = {"orient": "bottom", "labelLimit": 300, "columns": 2, "symbolOpacity": 1}
+    legend = {"orient": "bottom", "labelLimit": 300, "columns": 3, "symbolOpacity": 1}
     scale = {"domain": list(colours), "range": list(colours.values())}
     return {"field": field, "type": "nominal", "title": None, "scale": scale, "legend": legend}
 

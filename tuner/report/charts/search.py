@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from tuner.report.charts.chart import GREY, Chart, Rows, category, chart, colour, layer, number, rules
+from tuner.report.charts.chart import GREY, Chart, Rows, Spec, category, chart, colour, layer, number, rules
 from tuner.report.explanation import break_even, gains_by_load
 from tuner.search.gain import oriented_ratio
 from tuner.search.guided.model import Model
@@ -15,7 +15,6 @@ from tuner.study.space import SpeculativeConfig, parse_space
 from tuner.study.wording import config_label, drafter_label
 
 _LIMIT = "#d1242f"
-_DOT = {"type": "point", "filled": True, "size": 90, "opacity": 1}
 
 
 def search_charts(store: Store, study: Study) -> list[Chart]:
@@ -36,6 +35,19 @@ def search_charts(store: Store, study: Study) -> list[Chart]:
     return [each for each in charts if each]
 
 
+def _dots(rows: Rows, **encoding: Spec) -> Spec:
+    shape = {"condition": {"test": "datum.infeasible", "value": "triangle-down"}, "value": "circle"}
+    return layer(rows, {"type": "point", "filled": True, "size": 100, "opacity": 1}, **encoding, shape=shape)
+
+
+def _about(trial: Trial) -> Spec:
+    return {"config": config_label(trial.speculative_config), "infeasible": trial.feasible is False}
+
+
+def _triangles(rows: Rows) -> str:
+    return " Triangles break a constraint." if any(row["infeasible"] for row in rows) else ""
+
+
 def _unscheduled(trials: list[Trial]) -> list[tuple[SpeculativeConfig, Trial]]:
     """Those with one depth, and their configs."""
     return [(config, each) for each in trials if SCHEDULE not in (config := each.speculative_config or {})]
@@ -51,7 +63,7 @@ def _depth(study: Study, baseline: Trial, by_drafter: dict[str, list[Trial]], mo
         for config, trial in plain:
             if ratio := oriented_ratio(metric, trial.loads[load].metrics[metric], base):
                 row = {"drafter": drafter, "depth": config[DEPTH], "gain": ratio}
-                measured.append(row | {"kind": "measured", "config": config_label(config)})
+                measured.append(row | {"kind": "measured"} | _about(trial))
         if not plain or not model.knows(best := _unscheduled(trials)[0][0]):
             continue
         known = {config[DEPTH] for config, _ in plain if variant_of(config) == variant_of(best)}
@@ -68,11 +80,12 @@ def _depth(study: Study, baseline: Trial, by_drafter: dict[str, list[Trial]], mo
     at = {"x": x, "y": number("gain", f"gain on {metric}"), "color": colour("drafter", list(by_drafter))}
     unmeasured = [row for row in predicted if row.pop("new")]
     return chart(
-        f"Speed-up against depth at {load}. Dots are measured; dashed lines and rings are predicted.",
+        f"Speed-up against depth at {load}. Dots are measured; dashed lines "
+        f"and rings are predicted.{_triangles(measured)}",
         rules("y", at["y"], [1]),
         layer(predicted, {"type": "line", "strokeDash": [5, 4], "opacity": 0.7}, **at),
         layer(unmeasured, {"type": "point", "filled": False, "size": 50}, **at),
-        layer(measured, _DOT, **at),
+        _dots(measured, **at),
     )
 
 
@@ -92,7 +105,7 @@ def _load(baseline: Trial, by_drafter: dict[str, list[Trial]]) -> Chart | None:
         gains, label = gains_by_load(best, baseline), config_label(best.speculative_config)
         for load, gain in gains.items():
             in_flight = baseline.loads[load].metrics["mean_in_flight"]
-            rows.append({"drafter": drafter, "config": label, "load": load, "in_flight": in_flight, "gain": gain})
+            rows.append({"drafter": drafter, **_about(best), "load": load, "in_flight": in_flight, "gain": gain})
         if crossing := break_even(gains, baseline):
             crossings.append({"drafter": drafter, "config": label, "in_flight": crossing.in_flight, "gain": 1})
     if len(baseline.loads) < 2 or not rows:
@@ -101,10 +114,10 @@ def _load(baseline: Trial, by_drafter: dict[str, list[Trial]]) -> Chart | None:
     at = {"x": x, "y": number("gain", "mean speed-up per token"), "color": colour("drafter", list(by_drafter))}
     ending = "Diamonds mark the break-even, interpolated." if crossings else "None turns from a gain into a loss."
     return chart(
-        f"Gain against load, for each drafter's best config. {ending}",
+        f"Gain against load, for each drafter's best config. {ending}{_triangles(rows)}",
         rules("y", at["y"], [1]),
         layer(rows, {"type": "line"}, **at),
-        layer(rows, _DOT, **at),
+        _dots(rows, **at),
         layer(crossings, {"type": "point", "shape": "diamond", "size": 160, "filled": False}, **at),
     )
 
@@ -126,7 +139,7 @@ def _frontier(study: Study, baseline: Trial, by_drafter: dict[str, list[Trial]])
         return [limit * (base if "baseline" in kind else 1) for each in own for kind, limit in each.limits.items()]
 
     rows: Rows = [
-        {"drafter": drafter, "config": config_label(trial.speculative_config), "rate": x, "latency": y}
+        {"drafter": drafter, **_about(trial), "rate": x, "latency": y}
         for drafter, trials in (by_drafter | {"baseline": [baseline]}).items()
         for trial in trials
         if (x := value(trial, *rate)) is not None and (y := value(trial, *latency)) is not None
@@ -136,14 +149,21 @@ def _frontier(study: Study, baseline: Trial, by_drafter: dict[str, list[Trial]])
     best: Rows = []
     for row in sorted(rows, key=lambda row: (-row["rate"], row["latency"])):
         best += [row] if not best or row["latency"] < best[-1]["latency"] else []
-    at = {"x": number("rate", rate[0], padding=14), "y": number("latency", latency[0], padding=14)}
+    # A distant limit would flatten the points on a linear axis.
+    latencies = [*(row["latency"] for row in rows), *limits(*latency)]
+    scale = "log" if max(latencies) > 5 * min(latencies) > 0 else "linear"
+    at = {
+        "x": number("rate", rate[0], padding=14),
+        "y": number("latency", latency[0], type=scale, padding=14, nice=False),
+    }
     drawn = " Red lines are the limits." if limits(*rate) or limits(*latency) else ""
     return chart(
-        f"The frontier of latency at {latency[1]} and throughput at {rate[1]}: lower right is better.{drawn}",
+        f"The frontier of latency at {latency[1]} and throughput at {rate[1]}: lower right is better."
+        f"{drawn}{_triangles(rows)}",
         rules("x", at["x"], limits(*rate), _LIMIT),
         rules("y", at["y"], limits(*latency), _LIMIT),
         layer(best, {"type": "line", "color": GREY}, **at),
-        layer(rows, _DOT, **at, color=colour("drafter", [*by_drafter, "baseline"])),
+        _dots(rows, **at, color=colour("drafter", [*by_drafter, "baseline"])),
     )
 
 

@@ -44,7 +44,7 @@ def _segments(trial: Trial, baseline: Trial, load: str) -> Chart | None:
         f"Gain by segment at {load}, worst first. Segments of under five requests are left out.",
         layer(rows, {"type": "bar"}, x=x, x2={"datum": 1}, y=category("segment"), color=tint),
         rules("x", x, [1]),
-        height=max(280, 60 + 20 * len(rows)),
+        height=max(160, 80 + 26 * len(rows)),
     )
 
 
