@@ -45,6 +45,30 @@ def test_a_secret_comes_from_the_environment_or_nothing_starts():
     assert received(command, HF_TOKEN="c") == []
 
 
+def test_each_secret_has_a_variable_of_its_own():
+    args = ["--api-key", "<hidden>", "<hidden>", "--extra", '{"a_key": "<hidden>", "b_key": "<hidden>"}']
+    given = {"VLLM_API_KEY": "k", "VLLM_API_KEY_2": "l", "SECRET": "a", "SECRET_2": "b"}
+    assert received(exported("shell", args), **given)[3:7] == ["k", "l", "--extra", '{"a_key": "a", "b_key": "b"}']
+    assert f"must hold {', '.join(given)}." in exported("k8s", args)
+
+
+def test_a_key_that_the_study_inherited_reaches_the_container():
+    service = yaml.safe_load(exported("compose", []))["services"]["vllm"]
+    assert service["environment"] == {"VLLM_API_KEY": None, "HF_TOKEN": None}
+    (container,) = yaml.safe_load(exported("k8s", []))["containers"]
+    optional = {each["name"]: each["valueFrom"]["secretKeyRef"]["optional"] for each in container["env"]}
+    assert optional == {"VLLM_API_KEY": True, "HF_TOKEN": True}
+    for form in ("yaml", "compose", "k8s"):
+        assert ["asks for no key" in exported(form, args) for args in ([], SECRETS)] == [True, False]
+
+
+def test_adapters_and_caches_are_mounted():
+    args = ["--lora-modules", "a=/lora/a", '{"name": "b", "path": "/lora/b=1"}', "c=org/c", "--seed", "1"]
+    text = exported("compose", args, config=None, env={"HF_HOME": "/data/hf"})
+    mounts = {each["target"]: each["read_only"] for each in yaml.safe_load(text)["services"]["vllm"]["volumes"][1:]}
+    assert mounts == {"/lora/a": True, "/lora/b=1": True, "/data/hf": False}
+
+
 @pytest.mark.parametrize(("version", "kind"), [("0.35.0", dict), ("0.11.0", str)])
 def test_the_config_file_gives_the_same_flags(tmp_path, version, kind):
     text = exported("yaml", ARGS, version=version)
@@ -93,7 +117,7 @@ def test_compose_reads_the_service_back(tmp_path):
     # Compose prints a file that it could read again.
     service = yaml.safe_load(done.stdout.replace("$$", "$"))["services"]["vllm"]
     assert service["command"] == served([*ARGS, "--api-key=k", "--hf-token", "t"])
-    assert service["environment"] == {"HF_TOKEN": "t", "PLAIN": "a $b", "SOME_TOKEN": "s"}
+    assert service["environment"] == GIVEN | {"PLAIN": "a $b"}
     assert service["image"] == "vllm/vllm-openai:v0.35.0"
     assert PATH in [each["target"] for each in service["volumes"] if isinstance(each, dict)]
     assert compose({}).returncode != 0

@@ -133,3 +133,20 @@ def test_answers_that_no_longer_copy_and_a_higher_rate(workspace):
     assert copied.endswith("went from 100% to 0%")
     assert rate == "the mean rate went from 20 to 100 requests a second"
     assert "confidential" not in json.dumps(before)
+
+
+@pytest.mark.parametrize("longer", [lambda n: 1.8, lambda n: 10 if n % 4 == 0 else 1])
+def test_longer_prompts_show_however_widely_lengths_spread(workspace, longer):
+    draws = random.Random(0)
+    lengths = [draws.lognormvariate(3, 1.2) for _ in range(600)]
+    before = mix(workspace, [{"body": chat("word " * int(1 + each))} for each in lengths])
+    now = mix(workspace, [{"body": chat("word " * int(1 + each * longer(n)))} for n, each in enumerate(lengths)])
+    (change,) = mix_changes(before, now)
+    assert "the characters in a prompt went from" in change
+
+
+def test_a_tag_that_most_requests_have_lost(workspace):
+    before, now = ([row | {"tags": {"task": "edit"}} for row in traffic(100)[:n]] + traffic(100)[n:] for n in (40, 4))
+    assert mix_changes(mix(workspace, before), mix(workspace, now)) == [
+        "requests with tag:task (none) went from 0% to 90%"
+    ]

@@ -38,7 +38,7 @@ def test_a_selector_is_only_label_matchers(tuned, selector):
     assert "--canary: not a list of label" in tuned.run("guardrails", "on", "--canary", selector, status=2).stderr
 
 
-def series(track, requests=600, tpot_ms=10, accepted=0, waiting=0, refused=0, preempted=0, **own):
+def series(track, requests=600, tpot_ms=10, accepted=0, waiting=0, refused=0, preempted=0, pod="a", **own):
     """Half an hour of one pod. Counts are for a minute, and an answer has 60 tokens."""
     growth = {
         'vllm:request_success_total{finished_reason="stop",': requests,
@@ -56,7 +56,9 @@ def series(track, requests=600, tpot_ms=10, accepted=0, waiting=0, refused=0, pr
         "up{": "1+0x30",
     }
     values |= {f"{name}{{": each for name, each in own.items()}
-    return [{"series": f'{name}pool="{track}",instance="{track}"}}', "values": each} for name, each in values.items()]
+    return [
+        {"series": f'{name}pool="{track}",instance="{track}-{pod}"}}', "values": each} for name, each in values.items()
+    ]
 
 
 HEALTHY = {"tpot_ms": 5, "accepted": 40}
@@ -76,7 +78,15 @@ CASES = [
     (HEALTHY | {"accepted": 5}, {}, ["SpectuneAcceptance"]),
     (HEALTHY | {"process_start_time_seconds": "1+0x10 2+0x10 3+0x10"}, {}, ["SpectuneRestarts"]),
     (HEALTHY | {"up": "1+0x10 0+0x20"}, {}, ["SpectuneUnreachable"]),
+    ([], {}, ["SpectuneUnreachable"]),
+    (HEALTHY | {"requests": 0, "vllm:num_requests_running": "20+0x30"}, {}, ["SpectuneStalled"]),
+    (HEALTHY | {"vllm:num_requests_running": "20+0x30"}, {}, []),
+    ([HEALTHY | {"requests": 2000}, HEALTHY | {"pod": "b", "requests": 10, "waiting": 9}], {}, ["SpectuneCapacity"]),
 ]
+
+
+def canary_series(pods):
+    return [each for pod in (pods if isinstance(pods, list) else [pods]) for each in series("new", **pod)]
 
 
 def test_prometheus_fires_the_right_alerts(tuned, tmp_path):
@@ -87,7 +97,7 @@ def test_prometheus_fires_the_right_alerts(tuned, tmp_path):
     cases = [
         {
             "interval": "1m",
-            "input_series": series("new", **canary) + series("old", **baseline),
+            "input_series": canary_series(canary) + series("old", **baseline),
             "promql_expr_test": [
                 {
                     "expr": 'count by (alertname) (ALERTS{alertstate="firing"})',

@@ -8,7 +8,10 @@ import pytest
 
 from tests.contract.server import free_port
 from tuner.engine.counters import parse_reading
+from tuner.rollout.guardrails import derive
+from tuner.rollout.judgement import judge_window
 from tuner.rollout.pods import pod_of
+from tuner.store.reader import Store
 
 READINGS, WINDOW_S = 11, 0.5
 
@@ -92,7 +95,8 @@ def arguments(serve, canaries, baselines):
 
 HOLDS = {
     "healthy": ([pod()], [baseline()]),
-    "a twentieth of the traffic": ([pod(requests=2)], [baseline(), baseline()]),
+    "a twentieth of a very busy baseline's traffic": ([pod(requests=2)], [baseline(), baseline()]),
+    "errors that a small baseline can lack": ([pod(requests=95, refused=5)], [baseline(requests=2, tpot_ms=1)]),
     "a counter reset": ([pod(restarts=[4])], [baseline(restarts=[7])]),
     "one slow sample": ([pod(odd={"tpot_ms": 900})], [baseline()]),
     "one burst of errors": ([pod(odd={"refused": 90, "preempted": 90})], [baseline()]),
@@ -117,6 +121,8 @@ BREAKS = {
     "restarts before any request": ("restarts", [started(pod(requests=0), range(100, 1200, 100))], [baseline()]),
     "never reachable": ("unreachable", [pod(), None], [baseline()]),
     "gone halfway": ("unreachable", [pod()[:5] + [None] * 6], [baseline()]),
+    "gone as the window ends": ("unreachable", [pod()[:8] + [None] * 3], [baseline()]),
+    "one pod of two has collapsed": ("capacity", [pod(), pod(requests=0, waiting=30)], [baseline()]),
     "not speculating": ("speculation", [baseline(requests=0)], [baseline()]),
 }
 
@@ -127,6 +133,7 @@ def test_it_holds(tuned, serve, case):
     assert (result["state"], result["reasons"]) == ("holding", [])
     unjudged = [each["name"] for each in result["findings"] if each["met"] is None]
     assert unjudged == (["token_latency"] if "baseline" in case else [])
+    assert any("missed 2 of the readings" in each for each in result["warnings"]) is (case == "missed scrapes")
 
 
 @pytest.mark.parametrize("case", BREAKS)
@@ -162,5 +169,34 @@ def test_bad_arguments(tuned, more, message):
 
 @pytest.mark.parametrize(("requests", "waiting", "stalled"), [(0, 1, True), (0, 0, False), (1, 1, False)])
 def test_a_pod_with_requests_and_no_tokens_has_stalled(requests, waiting, stalled):
-    pages = pod(requests=requests, waiting=waiting)
-    assert pod_of("a", [(15 * n, parse_reading(page)) for n, page in enumerate(pages)]).stalled is stalled
+    assert every_15_s(pod(requests=requests, waiting=waiting)).stalled is stalled
+
+
+@pytest.mark.parametrize(("still", "stalled"), [(2, False), (3, True)])
+def test_a_stall_counts_as_the_window_ends(still, stalled):
+    pages = pod(waiting=1)
+    assert every_15_s(pages[:-still] + [pages[-still]] * still).stalled is stalled
+
+
+def every_15_s(pages):
+    return pod_of("a", [(15 * n, parse_reading(page)) for n, page in enumerate(pages)])
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "met"),
+    [
+        # Requests in 15 s. The study's loads reach about 90, where a token takes twice as long as alone.
+        (pod(requests=2), baseline(requests=80, tpot_ms=18), True),
+        (pod(requests=2, tpot_ms=17), baseline(requests=80, tpot_ms=18), False),
+        (pod(requests=80, tpot_ms=17), baseline(requests=2), True),
+        (pod(tpot_ms=20), baseline(requests=400, tpot_ms=60), None),
+        (pod(tpot_ms=90), baseline(requests=400, tpot_ms=60), False),
+        (pod(requests=400, tpot_ms=60), baseline(), None),
+        (pod(requests=400), baseline(), True),
+        (pod(requests=1, odd={"requests": 3, "tpot_ms": 100}), baseline(), None),
+    ],
+)
+def test_latency_is_judged_only_where_the_load_cannot_explain_it(tuned, ours, theirs, met):
+    guardrails = derive(Store(str(tuned.database)).study("on"))
+    findings = judge_window(guardrails, [every_15_s(ours)], [every_15_s(theirs)]).findings
+    assert [each.met for each in findings if each.name == "token_latency"] == [met]

@@ -128,7 +128,7 @@ def recommend(
         print_json(study_document(study))
     elif study.answered:
         if form is Format.shell:
-            say(" ".join(filter(None, [measured_on(study), exports.environment_text(study)])))
+            say(" ".join([measured_on(study), *exports.environment_notes(study)]))
         print(exports.export(study, study.recommended, form))
     raise typer.Exit(0 if study.answered else NO_ANSWER)
 

@@ -1,18 +1,30 @@
 """A config as a Compose service and as a Kubernetes container. Both read `$` as the start of a variable."""
 
+import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from tuner.engine.arguments import flag_value
+from tuner.engine.deployment import without_flags
 from tuner.study.results import Study
-from tuner.study.secrets import HIDDEN, secret_variables
+from tuner.study.secrets import HIDDEN, SECRET_FLAGS, secret_flag, split_at_secrets
 from tuner.study.space import SpeculativeConfig
 
 Document = Any
 
 _PORT = 8000
 _CACHE = "/root/.cache/huggingface"
+_CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "VLLM_CACHE_ROOT")
+# A study may have inherited these from its shell, so a container is always offered them.
+_INHERITED = tuple(SECRET_FLAGS.values())
+
+
+def key_note(study: Study) -> list[str]:
+    engine = study.spec.engine
+    keyed = "--api-key" in map(secret_flag, engine.args)
+    return [] if keyed else ["Unless VLLM_API_KEY is set, the server asks for no key."]
 
 
 def compose_service(study: Study, config: SpeculativeConfig | None, arguments: list[str]) -> tuple[Document, list[str]]:
@@ -22,23 +34,23 @@ def compose_service(study: Study, config: SpeculativeConfig | None, arguments: l
         key: f"${{{key}:?}}" if HIDDEN in each else each.replace("$", "$$")
         for key, each in study.spec.engine.env.items()
     }
-    paths = [path.replace("$", "$$") for path in _paths(study, config, arguments)]
+    paths = {path.replace("$", "$$"): fixed for path, fixed in _paths(study, config, arguments).items()}
     service = {
         "image": _image(study),
         "entrypoint": ["vllm", "serve"],
         "command": words,
-        "environment": {"HF_TOKEN": None, **env},
+        "environment": dict.fromkeys(_INHERITED) | env,
         "ports": [f"{_PORT}:{_PORT}"],
         "ipc": "host",
         "volumes": [
             f"model-cache:{_CACHE}",
-            *({"type": "bind", "source": p, "target": p, "read_only": True} for p in paths),
+            *({"type": "bind", "source": p, "target": p, "read_only": fixed} for p, fixed in paths.items()),
         ],
     }
     if gpus := study.setup.get("gpus"):
         devices = [{"driver": "nvidia", "count": gpus, "capabilities": ["gpu"]}]
         service["deploy"] = {"resources": {"reservations": {"devices": devices}}}
-    return {"services": {"vllm": service}, "volumes": {"model-cache": {}}}, _image_notes(study)
+    return {"services": {"vllm": service}, "volumes": {"model-cache": {}}}, [*_image_notes(study), *key_note(study)]
 
 
 def k8s_container(study: Study, config: SpeculativeConfig | None, arguments: list[str]) -> tuple[Document, list[str]]:
@@ -48,9 +60,11 @@ def k8s_container(study: Study, config: SpeculativeConfig | None, arguments: lis
     variables: list[dict[str, Any]] = [
         {"name": k, "value": v.replace("$", "$$")} for k, v in env.items() if k not in secrets
     ]
-    variables += [{"name": name, "valueFrom": {"secretKeyRef": {"name": "vllm", "key": name}}} for name in secrets]
+    for name in dict.fromkeys([*secrets, *_INHERITED]):
+        source = {"name": "vllm", "key": name, **({} if name in secrets else {"optional": True})}
+        variables.append({"name": name, "valueFrom": {"secretKeyRef": source}})
     container: dict[str, Any] = {"name": "vllm", "image": _image(study), "command": ["vllm", "serve"], "args": words}
-    container |= {"env": variables} if variables else {}
+    container["env"] = variables
     container["ports"] = [{"containerPort": _PORT}]
     container["readinessProbe"] = {"httpGet": {"path": "/health", "port": _PORT}}
     if gpus := study.setup.get("gpus"):
@@ -58,14 +72,17 @@ def k8s_container(study: Study, config: SpeculativeConfig | None, arguments: lis
     notes = [*_image_notes(study), "For a pod's spec. Give it a model cache, and a volume in memory at /dev/shm."]
     notes += [f"Mount {path} at the same path." for path in _paths(study, config, arguments)]
     notes += [f"The Secret `vllm` must hold {', '.join(secrets)}."] if secrets else []
-    return {"containers": [container]}, notes
+    return {"containers": [container]}, [*notes, *key_note(study)]
 
 
 def _escaped(arguments: list[str], reference: Callable[[str], str]) -> tuple[list[str], list[str]]:
     """And the variables that hold their secrets."""
-    named = list(zip(arguments, secret_variables(arguments), strict=True))
-    words = [word.replace("$", "$$").replace(HIDDEN, reference(name)) for word, name in named]
-    return words, [name for word, name in named if HIDDEN in word]
+    split = split_at_secrets(arguments)
+    words = [
+        "".join(reference(piece) if n % 2 else piece.replace("$", "$$") for n, piece in enumerate(pieces))
+        for pieces in split
+    ]
+    return words, [name for pieces in split for name in pieces[1::2]]
 
 
 def _release(study: Study) -> str | None:
@@ -84,8 +101,21 @@ def _image_notes(study: Study) -> list[str]:
     )
 
 
-def _paths(study: Study, config: SpeculativeConfig | None, arguments: list[str]) -> list[str]:
-    """The folders and files that the server reads from this machine."""
-    named = [study.spec.model, (config or {}).get("model")]
+def _paths(study: Study, config: SpeculativeConfig | None, arguments: list[str]) -> dict[str, bool]:
+    """The folders and files that the server uses on this machine, and whether it only reads them."""
+    named = [
+        study.spec.model,
+        (config or {}).get("model"),
+        *map(_lora_path, without_flags(arguments, "--lora-modules")[1]),
+    ]
     named += [flag_value(arguments, flag) for flag in ("--tokenizer", "--chat-template", "--config")]
-    return list(dict.fromkeys(each for each in named if each and each.startswith("/")))
+    caches = [flag_value(arguments, "--download-dir"), *map(study.spec.engine.env.get, _CACHE_VARIABLES)]
+    return {each: each not in caches for each in [*named, *caches] if each and each.startswith("/") and each != _CACHE}
+
+
+def _lora_path(word: str) -> str | None:
+    """vLLM takes `name=path` or JSON."""
+    value = word.partition("=")[2] if word.startswith("--") else word
+    with suppress(ValueError, KeyError, TypeError):
+        return str(json.loads(value)["path"])
+    return value.partition("=")[2]

@@ -9,9 +9,9 @@ import yaml
 from tuner.engine.arguments import serve_arguments
 from tuner.engine.config_file import by_flag, config_mapping
 from tuner.engine.deployment import without_flags
-from tuner.report.containers import compose_service, k8s_container
+from tuner.report.containers import compose_service, k8s_container, key_note
 from tuner.study.results import Study
-from tuner.study.secrets import HIDDEN, secret_variables
+from tuner.study.secrets import HIDDEN, split_at_secrets
 from tuner.study.space import SpeculativeConfig
 from tuner.study.wording import comment, measured_on
 
@@ -45,18 +45,18 @@ def as_shell(study: Study, config: SpeculativeConfig | None) -> str:
     return _shell(["vllm", *serve_arguments(study.spec.model, study.spec.engine.args, config)])
 
 
-def environment_text(study: Study) -> str | None:
+def environment_notes(study: Study) -> list[str]:
     names = ", ".join(study.spec.engine.env)
-    return f"Measured with these variables set: {names}" if names else None
+    return [*([f"Measured with these variables set: {names}."] if names else []), *key_note(study)]
 
 
 def _shell(arguments: list[str]) -> str:
     """The command fails if a secret's variable is unset."""
-    words = []
-    for argument, variable in zip(arguments, secret_variables(arguments), strict=True):
-        pieces = [shlex.quote(piece) if piece else "" for piece in argument.split(HIDDEN)]
-        words.append(f'"${{{variable}:?}}"'.join(pieces) or "''")
-    return " ".join(words)
+    words = (
+        "".join(f'"${{{piece}:?}}"' if n % 2 else piece and shlex.quote(piece) for n, piece in enumerate(pieces))
+        for pieces in split_at_secrets(arguments)
+    )
+    return " ".join(word or "''" for word in words)
 
 
 def _config_file(study: Study, _config: SpeculativeConfig | None, arguments: list[str]) -> tuple[Any, list[str]]:
@@ -65,7 +65,7 @@ def _config_file(study: Study, _config: SpeculativeConfig | None, arguments: lis
     others = [word for group in groups if HIDDEN not in "".join(group) for word in group]
     mapping, left = config_mapping(others, study.setup.get("engine_version"))
     start = _shell(["vllm", "serve", "--config", "vllm.yaml", *left, *secret])
-    notes = [f"Save as vllm.yaml, and start with: {start}", *filter(None, [environment_text(study)])]
+    notes = [f"Save as vllm.yaml, and start with: {start}", *environment_notes(study)]
     return {"model": model, **mapping}, notes
 
 

@@ -26,11 +26,12 @@ def checked_selector(flag: str, selector: str) -> str:
 
 
 class _Side:
-    def __init__(self, selector: str) -> None:
+    def __init__(self, selector: str, *, each_pod: bool = False) -> None:
         self.selector = selector
+        self._by = " by (instance) " if each_pod else ""
 
     def rate(self, series: str, also: str = "") -> str:
-        return f"sum(rate({series}{{{self.selector}{also and ','}{also}}}[{_WINDOW}]))"
+        return f"sum{self._by}(rate({series}{{{self.selector}{also and ','}{also}}}[{_WINDOW}]))"
 
     @property
     def completed(self) -> str:
@@ -51,7 +52,12 @@ class _Side:
 
     @property
     def queued(self) -> str:
-        return f"avg(quantile_over_time(0.25, vllm:num_requests_waiting{{{self.selector}}}[{_WINDOW}])) >= 1"
+        return f"avg{self._by}(quantile_over_time(0.25, vllm:num_requests_waiting{{{self.selector}}}[{_WINDOW}])) >= 1"
+
+    @property
+    def stalled(self) -> str:
+        running = f"sum{self._by}(min_over_time(vllm:num_requests_running{{{self.selector}}}[{_WINDOW}]))"
+        return f"{self.rate('vllm:generation_tokens_total')} == 0 and {running} > 0"
 
     @property
     def error_rate(self) -> str:
@@ -69,7 +75,8 @@ def alert_rules(study: Study, guardrails: Guardrails, canary_selector: str, base
     canary, baseline = _Side(canary_selector), _Side(baseline_selector)
     tokens = canary.rate("vllm:generation_tokens_total")
     accepted = f"({canary.rate('vllm:spec_decode_num_accepted_tokens_total')} or vector(0))"
-    alike = f"{baseline.queued} and {canary.per_pod} >= {guardrails.peak_vs_baseline:.4g} * {baseline.per_pod}"
+    pod = _Side(canary_selector, each_pod=True)
+    alike = f"{pod.completed} >= {guardrails.peak_vs_baseline:.4g} * scalar({baseline.per_pod} and {baseline.queued})"
 
     def excess(name: str) -> str:
         # An idle baseline has no ratio, and `>= 0` drops its NaN.
@@ -78,7 +85,7 @@ def alert_rules(study: Study, guardrails: Guardrails, canary_selector: str, base
     # What comes before and after each limit.
     conditions = {
         "token_latency": (f"{canary.tpot} / {baseline.tpot} >", f" and {canary.busy} and {baseline.busy}"),
-        "capacity": (f"{canary.per_pod} <", f" and {canary.queued} unless ({alike})"),
+        "capacity": (f"{pod.completed} <", f" and {pod.queued} unless ({alike})"),
         "errors": (f"{excess('error_rate')} >", ""),
         "preemptions": (f"{excess('preemption_rate')} >", f" and {canary.busy}"),
         "acceptance": (f"{tokens} / clamp_min({tokens} - {accepted}, 1e-9) <", f" and {canary.busy}"),
@@ -89,7 +96,11 @@ def alert_rules(study: Study, guardrails: Guardrails, canary_selector: str, base
     ]
     restarts = f"changes(process_start_time_seconds{{{canary_selector}}}[30m]) >= 2"
     rules.append(_rule(study, "restarts", restarts, "A pod keeps restarting", "0m"))
-    rules.append(_rule(study, "unreachable", f"up{{{canary_selector}}} == 0", "A pod is unreachable", _HOLD))
+    rules.append(_rule(study, "stalled", pod.stalled, "A pod has open requests and has stopped generating", "0m"))
+    up = f"up{{{canary_selector}}}"
+    rules.append(
+        _rule(study, "unreachable", f"{up} == 0 or absent({up})", "A pod is unreachable, or none is left", _HOLD)
+    )
     document = {"groups": [{"name": f"spectune-{study.spec.name}", "rules": rules}]}
     return f"{comment(measured_on(study))}\n{yaml.safe_dump(document, sort_keys=False, width=120)}"
 

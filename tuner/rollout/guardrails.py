@@ -12,6 +12,7 @@ _MIN_SPREAD = 0.1
 # The floor on acceptance keeps between these shares of the extra tokens that were measured.
 _KEPT_ACCEPTANCE = (0.25, 0.75)
 _NOTHING_ACCEPTED = 1.02
+_ALONE = 1.5
 
 Pair = tuple[Metrics, Metrics]
 """The config's figures at a load, and its baseline's."""
@@ -52,12 +53,11 @@ def derive(study: Study) -> Guardrails:
     both = list(pairs.values())
     ours, theirs = max(both, key=lambda pair: pair[1]["mean_in_flight"])
     found = (_latency(both, margin), _capacity(ours, margin), _errors(both), _preemptions(both), _accepted(both))
-    timed = [base for _, base in both if base["tpot_mean_ms"]]
     spreads = [_spread(metrics) for pair in both for metrics in pair if metrics["tpot_p50_ms"]]
     return Guardrails(
         limits={each.name: each for each in found if each},
         margin=margin,
-        baseline_curve=sorted((base["output_tokens_per_s"], base["tpot_mean_ms"]) for base in timed),
+        baseline_curve=_curve([base for _, base in both if base["tpot_mean_ms"]]),
         tpot_spread=max([_MIN_SPREAD, *spreads]),
         peak_vs_baseline=min(1.0, ours["requests_per_s"] / theirs["requests_per_s"]) / (1 + margin),
     )
@@ -66,6 +66,12 @@ def derive(study: Study) -> Guardrails:
 def _pairs(study: Study, trial: Trial) -> dict[str, Pair]:
     baseline = study.trials[trial.against or 0]
     return {name: (load.metrics, baseline.loads[name].metrics) for name, load in trial.loads.items()}
+
+
+def _curve(loads: list[Metrics]) -> list[tuple[float, float]]:
+    """A request that runs alone is no faster on a pod with still less traffic."""
+    alone = [(0.0, each["tpot_mean_ms"]) for each in loads if each["mean_in_flight"] <= _ALONE]
+    return sorted([*alone[:1], *((each["output_tokens_per_s"], each["tpot_mean_ms"]) for each in loads)])
 
 
 def _spread(metrics: Metrics) -> float:

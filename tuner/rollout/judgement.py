@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -16,8 +16,8 @@ _MIN_EVENTS = 3
 _MAX_RESTARTS = 1
 # A queue that stands for this share of the window means that the pod works at its peak.
 _STANDING = 0.75
-# Past the study's loads, a baseline with under half the canary's traffic says little about it.
-_BEYOND_STUDY, _BEYOND_BASELINE = 1.25, 2.0
+# Outside the study's loads, nothing says what unequal traffic does to latency.
+_BEYOND_STUDY, _UNEQUAL = 1.25, 1.5
 
 Totals = Counter[str]
 
@@ -57,16 +57,12 @@ class Judgement:
 
 def judge_window(guardrails: Guardrails, canary: list[Pod], baseline: list[Pod]) -> Judgement:
     findings = [finding for pod in canary for finding in _faults(pod)]
-    rounds = sorted({place for pod in [*canary, *baseline] for place in pod.intervals})
     ours, theirs = _totals(canary), _totals(baseline)
     for name, guardrail in guardrails.limits.items():
-        check = _CHECKS[name]
-        finding = check(guardrails, guardrail, ours, theirs)
-        # One bad sample must not decide, so a breach has to stand without any one of them.
-        again = (check(guardrails, guardrail, _totals(canary, n), _totals(baseline, n)) for n in rounds)
-        if finding.met is False and any(each.met for each in again):
-            finding = Finding(name, True, f"{finding.text}, but only through one sample", finding.value, finding.limit)
-        findings.append(finding)
+        # A healthy pod must not hide one that has collapsed.
+        groups = [[pod] for pod in canary] if name == "capacity" else [canary]
+        found = (_judged(guardrails, guardrail, group, baseline) for group in groups)
+        findings.append(min(found, key=lambda each: [False, True, None].index(each.met)))
     broken = any(each.met is False for each in findings)
     return Judgement(
         "roll_back" if broken else "holding" if ours["completed"] >= _MIN_REQUESTS else "idle",
@@ -74,6 +70,22 @@ def judge_window(guardrails: Guardrails, canary: list[Pod], baseline: list[Pod])
         list(_warnings(canary, baseline)),
         {side: round(each["completed"] + each["failed"]) for side, each in (("canary", ours), ("baseline", theirs))},
     )
+
+
+def _judged(guardrails: Guardrails, guardrail: Guardrail, canary: list[Pod], baseline: list[Pod]) -> Finding:
+    def check(without: int | None) -> Finding:
+        return _CHECKS[guardrail.name](guardrails, guardrail, _totals(canary, without), _totals(baseline, without))
+
+    finding = check(None)
+    if finding.met is not False:
+        return finding
+    # One bad sample must not decide, so a breach has to stand without any one of them.
+    again = {check(place).met for place in {place for pod in [*canary, *baseline] for place in pod.intervals}}
+    if True in again:
+        return replace(finding, met=True, text=f"{finding.text}, but only through one sample")
+    if None in again:
+        return replace(finding, met=None, text=f"{finding.text}, but too few requests to rule out one bad sample")
+    return finding
 
 
 def _totals(pods: list[Pod], without: int | None = None) -> Totals:
@@ -87,7 +99,7 @@ def _faults(pod: Pod) -> Iterator[Finding]:
     if pod.restarts > _MAX_RESTARTS:
         yield Finding("restarts", False, f"{pod.url} restarted {pod.restarts} times", pod.restarts, _MAX_RESTARTS)
     if pod.unreachable:
-        yield Finding("unreachable", False, f"{pod.url} was unreachable, or had no vLLM metrics, for half the window")
+        yield Finding("unreachable", False, f"{pod.url} gave no vLLM metrics for half the window, or as it ended")
     elif pod.stalled:
         yield Finding("stalled", False, f"{pod.url} has open requests and has stopped generating")
     elif not pod.speculates:
@@ -96,6 +108,9 @@ def _faults(pod: Pod) -> Iterator[Finding]:
 
 def _warnings(canary: list[Pod], baseline: list[Pod]) -> Iterator[str]:
     yield from (f"The counters of {pod.url} were reset once." for pod in [*canary, *baseline] if pod.restarts == 1)
+    yield from (
+        f"{pod.url} missed {pod.missed} of the readings." for pod in canary if pod.missed and not pod.unreachable
+    )
     yield from (f"The baseline {pod.url} was unreachable." for pod in baseline if pod.unreachable)
     yield from (f"The baseline {pod.url} speculates too." for pod in baseline if pod.speculates)
 
@@ -110,18 +125,25 @@ def _latency(guardrails: Guardrails, guardrail: Guardrail, ours: Totals, theirs:
             return _unjudged(guardrail, f"the {side} timed under {_MIN_REQUESTS} requests")
     rates, tpots = zip(*guardrails.baseline_curve, strict=True)
     our_rate, their_rate = (totals["tokens"] / totals["seconds"] for totals in (ours, theirs))
-    if our_rate > _BEYOND_STUDY * rates[-1] and our_rate > _BEYOND_BASELINE * their_rate:
-        return _unjudged(guardrail, "a canary pod has far more traffic than a baseline pod, and than the study had")
     # What the baseline would take with the canary's traffic on each pod.
     scale = float(np.interp(our_rate, rates, tpots) / np.interp(their_rate, rates, tpots))
     mine, other = (1000 * totals["tpot_s"] / totals["timed"] for totals in (ours, theirs))
     ratio = mine / (other * scale)
     chance = math.exp(2 * guardrails.tpot_spread * math.sqrt(1 / ours["timed"] + 1 / theirs["timed"]))
+    met = ratio <= guardrail.limit * chance
+    light, heavy = sorted((our_rate, their_rate))
+    outside = light < rates[0] / _BEYOND_STUDY or heavy > rates[-1] * _BEYOND_STUDY
+    # Faster with more traffic, or slower with less, stands whatever the load does.
+    if outside and heavy > _UNEQUAL * light and met == (our_rate < their_rate):
+        share = "less" if met else "more"
+        return _unjudged(
+            guardrail, f"a canary pod has far {share} traffic than a baseline pod, outside the study's loads"
+        )
     text = (
         f"time per token is {mine:.3g} ms, {ratio:.2f} times the baseline's at the same load "
         f"(limit {guardrail.limit:.2f}, or {guardrail.limit * chance:.2f} for this many requests)"
     )
-    return Finding(guardrail.name, ratio <= guardrail.limit * chance, text, ratio, guardrail.limit)
+    return Finding(guardrail.name, met, text, ratio, guardrail.limit)
 
 
 def _is_queued(totals: Totals) -> bool:
@@ -151,7 +173,12 @@ def _excess(guardrail: Guardrail, ours: Totals, theirs: Totals, counter: str, wh
     if not mine:
         return _unjudged(guardrail, "the canary finished no request")
     share, base = ours[counter] / mine, theirs[counter] / other if other else 0.0
-    met = ours[counter] < _MIN_EVENTS or _plausible(ours[counter], (base + guardrail.limit) * mine)
+    allowed = base + guardrail.limit
+    variance = allowed / mine
+    if other >= _MIN_REQUESTS:
+        # The baseline's share is a sample too.
+        variance = max(allowed, (ours[counter] + theirs[counter]) / (mine + other)) * (1 / mine + 1 / other)
+    met = ours[counter] < _MIN_EVENTS or share <= allowed + 2 * math.sqrt(variance)
     text = f"{what} per request are {share:.3g}, against the baseline's {base:.3g} (limit {guardrail.limit:.2g} more)"
     return Finding(guardrail.name, met, text, share - base, guardrail.limit)
 

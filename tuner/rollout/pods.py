@@ -18,6 +18,7 @@ _SERIES = {
     "timed": "request_time_per_output_token_seconds_count",
 }
 _STALL_S = 30
+_LAST_READINGS = 3
 
 
 @dataclass
@@ -26,7 +27,9 @@ class Pod:
     intervals: dict[int, Counter[str]] = field(default_factory=dict)
     """By the round of readings that ends each: the counters' growth, `seconds`, and `queued_s`."""
     restarts: int = 0
+    missed: int = 0
     unreachable: bool = False
+    """For half the window, or as it ends."""
     stalled: bool = False
     speculates: bool = False
     several: bool = False
@@ -35,8 +38,8 @@ class Pod:
 
 def pod_of(url: str, samples: list[Sample]) -> Pod:
     answered = [(place, time, reading) for place, (time, reading) in enumerate(samples) if reading]
-    late = samples[len(samples) // 2 :]
-    pod = Pod(url, unreachable=len(answered) < len(samples) / 2 or not any(reading for _, reading in late))
+    pod = Pod(url, missed=len(samples) - len(answered))
+    pod.unreachable = pod.missed > len(answered) or not any(reading for _, reading in samples[-_LAST_READINGS:])
     pod.speculates = any(reading.speculates for _, _, reading in answered)
     starts = [start for start, _ in itertools.groupby(each.started_at for _, _, each in answered if each.started_at)]
     pod.several = len(starts) > len(set(starts)) + 1
@@ -52,11 +55,18 @@ def pod_of(url: str, samples: list[Sample]) -> Pod:
         growth = {name: new[name] - old[name] for name in new} | {"seconds": end - begin}
         growth["queued_s"] = (end - begin) * all(each.totals.get("num_requests_waiting") for each in (before, after))
         pod.intervals[place] = Counter(growth)
-    recent = [(time, reading) for time, reading in late if reading]
-    if recent and recent[-1][0] - recent[0][0] >= _STALL_S:
-        idle = len({_counters(reading)["tokens"] for _, reading in recent}) == 1
-        pod.stalled = idle and all(reading.open_requests for _, reading in recent)
+    pod.stalled = _has_stalled([(time, reading) for _, time, reading in sound])
     return pod
+
+
+def _has_stalled(readings: list[tuple[float, Reading]]) -> bool:
+    """Whether the window ends with requests open and no new tokens."""
+    still = []
+    for time, reading in reversed(readings):
+        if not reading.open_requests or _counters(reading)["tokens"] != _counters(readings[-1][1])["tokens"]:
+            break
+        still.append(time)
+    return len(still) >= _LAST_READINGS and still[0] - still[-1] >= _STALL_S
 
 
 def _counters(reading: Reading) -> dict[str, float]:

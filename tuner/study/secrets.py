@@ -1,6 +1,7 @@
 """Keep the credentials in `engine.args` and `engine.env` out of the database, the logs and the exports."""
 
 import re
+from collections import Counter
 
 from tuner.study.schema import Engine
 
@@ -25,8 +26,20 @@ def secret_flag(argument: str) -> str | None:
     return next((flag for flag in SECRET_FLAGS if len(name) > 5 and flag.startswith(name)), None)
 
 
-def secret_variables(arguments: list[str]) -> list[str]:
-    """For each argument, the variable from which an export reads a secret in it."""
+def split_at_secrets(arguments: list[str]) -> list[list[str]]:
+    """Each argument as text, variable, text and so on. An export reads each secret from a variable of its own."""
+    uses: Counter[str] = Counter()
+    split = []
+    for argument, stem in zip(arguments, _variables(arguments), strict=True):
+        first, *others = argument.split(HIDDEN)
+        split.append([first])
+        for text in others:
+            uses[stem] += 1
+            split[-1] += [stem if uses[stem] == 1 else f"{stem}_{uses[stem]}", text]
+    return split
+
+
+def _variables(arguments: list[str]) -> list[str]:
     variables, variable = [], "SECRET"
     for argument in arguments:
         if argument.startswith("--"):
@@ -37,7 +50,7 @@ def secret_variables(arguments: list[str]) -> list[str]:
 
 def inheriting_secrets(stored: Engine) -> Engine:
     """Without the hidden flags and variables, which an engine can take from its environment."""
-    kept = zip(stored.args, secret_variables(stored.args), strict=True)
+    kept = zip(stored.args, _variables(stored.args), strict=True)
     args = [each for each, name in kept if name == "SECRET" or not (HIDDEN in each or secret_flag(each))]
     return stored.model_copy(update={"args": args, "env": {k: v for k, v in stored.env.items() if HIDDEN not in v}})
 

@@ -20,7 +20,7 @@ _CHARACTERS = 20_000
 _LEVELS = np.linspace(0, 1, 41)
 _MAX_VALUES, _MAX_TAGS = 20, 10
 _RUN = 3
-_FAR_APART, _OTHER_SHARES, _OTHER_RATE = 0.25, 0.2, 1.5
+_OTHER_SHARES, _OTHER_RATE = 0.2, 1.5
 _MIN_TIMED = 20
 # Each figure's name in a sentence, its format, and the least change of its mean that matters (below 1, a difference).
 _FIGURES = {
@@ -48,6 +48,9 @@ def mix_of(trace: Trace, *, thinned: bool) -> Mix:
         kinds["output"]["structured" if structured else "free"] += 1
         for key, tag in request.tags:
             kinds[f"tag:{key}"][tag] += 1
+    for counts in kinds.values():
+        if untagged := kinds["output"].total() - counts.total():
+            counts["(none)"] += untagged
     span_s = (requests[-1].time or 0) - (requests[0].time or 0)
     few_valued = [(kind, counts) for kind, counts in kinds.items() if len(counts) <= _MAX_VALUES]
     return {
@@ -100,11 +103,7 @@ def mix_changes(before: Mix, now: Mix) -> list[str]:
     changes = []
     for name, (words, form, least) in _FIGURES.items():
         old, new = before["figures"].get(name), now["figures"].get(name)
-        if (
-            old
-            and new
-            and _distance(old["quantiles"], new["quantiles"]) > _beyond_chance(_FAR_APART, old["count"], new["count"])
-        ):
+        if old and new and _distance(old["quantiles"], new["quantiles"]) > _by_chance(old["count"], new["count"]):
             low, high = sorted((old["mean"], new["mean"]))
             if high >= (low * least if least > 1 else low + least):
                 changes.append(f"on average {words} went from {old['mean']:{form}} to {new['mean']:{form}}")
@@ -116,9 +115,9 @@ def mix_changes(before: Mix, now: Mix) -> list[str]:
     return changes
 
 
-def _beyond_chance(least: float, count: int, other: int) -> float:
+def _by_chance(count: int, other: int) -> float:
     """Kolmogorov and Smirnov's bound at 1%."""
-    return max(least, 1.63 * math.sqrt(1 / count + 1 / other))
+    return 1.63 * math.sqrt(1 / count + 1 / other)
 
 
 def _distance(old: list[float], new: list[float]) -> float:
@@ -128,7 +127,7 @@ def _distance(old: list[float], new: list[float]) -> float:
 
 def _share_change(kind: str, old: Counter[str], new: Counter[str]) -> str | None:
     shares = {value: (old[value] / old.total(), new[value] / new.total()) for value in sorted({*old, *new})}
-    if sum(abs(b - a) for a, b in shares.values()) / 2 <= _beyond_chance(_OTHER_SHARES, old.total(), new.total()):
+    if sum(abs(b - a) for a, b in shares.values()) / 2 <= max(_OTHER_SHARES, _by_chance(old.total(), new.total())):
         return None
     value, (was, now) = max(shares.items(), key=lambda item: item[1][1] - item[1][0])
     return f"requests with {kind} {value} went from {was:.0%} to {now:.0%}"

@@ -111,7 +111,7 @@ def _trial(store: Store, study: Study, trial: Trial) -> None:
         with tab:
             st.code(exports.export(study, trial.speculative_config, form), language=language, wrap_lines=True)
             if form == "shell":
-                st.text(" ".join(filter(None, [measured_on(study), exports.environment_text(study)])))
+                st.text(" ".join([measured_on(study), *exports.environment_notes(study)]))
     for tab, rows in zip(tabs[len(_EXPORTS) :], tables.values(), strict=True):
         with tab:
             if rows:
