@@ -17,7 +17,7 @@ def load(streams, step_s, tokens_a_step, kv_tokens=1000):
     """Three requests on each stream, each of 61 tokens after a prefill of 0.1 s."""
     chunks, seconds = [(step_s, tokens_a_step)] * (60 // tokens_a_step), 0.1 + step_s * 60 / tokens_a_step
     count = max(6, 3 * streams)
-    timings = [timing(n, n // streams * seconds, chunks=chunks) for n in range(count)]
+    timings = [timing(n, n // streams * (seconds + 1e-9), chunks=chunks) for n in range(count)]
     requests = [Request(n + 1, (0, 0), chat=True, tags=(("task", "ab"[n % 2]),)) for n in range(count)]
     result = summary(timings, concurrency=streams, requests=requests)
     result.metrics |= {"kv_cache_tokens": kv_tokens, "preemptions": 0, "left_out": 0}

@@ -3,9 +3,11 @@
 import json
 from collections import defaultdict
 
+import msgspec
 import pytest
 
 from tests.support import Workspace, chat
+from tuner.study.answers import Answer
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -85,5 +87,7 @@ def test_the_verdict_is_explained_with_the_load_at_which_speculation_stops_payin
 def test_answers_are_kept_in_private_files_and_not_in_the_database(study):
     files = sorted(study.folder.glob("home/answers/*/*.json"))
     assert all(path.stat().st_mode & 0o077 == 0 for path in [*files, files[0].parent])
-    opening = next(answer[-1] for answer in json.loads(files[0].read_text()) if answer[-1])
+    opening = next(
+        each.opening for each in msgspec.json.decode(files[0].read_bytes(), type=list[Answer]) if each.opening
+    )
     assert opening[:20].encode() not in b"".join(path.read_bytes() for path in study.folder.glob("home/spectune.db*"))

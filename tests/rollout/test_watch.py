@@ -104,13 +104,13 @@ HOLDS = {
     "pages cut short": ([replaced(pod(), dict.fromkeys((2, 6), "vllm:generation_tokens_total 7\n"))], [baseline()]),
     "errors on both sides": ([pod(refused=3)], [baseline(refused=3)]),
     "a queue on both sides": ([pod(requests=1, waiting=5)], [baseline(requests=1, waiting=5)]),
-    "an idle pod among busy ones": ([pod(), pod(requests=0)], [baseline()]),
+    "an idle pod among busy ones": ([pod(requests=40), pod(requests=0)], [baseline()]),
     "an idle baseline": ([pod(tpot_ms=50)], [baseline(requests=0)]),
     "an unreachable baseline": ([pod()], [None]),
 }
 BREAKS = {
     "slower": ("token_latency", [pod(tpot_ms=12)], [baseline()]),
-    "slower, but for its light load": ("token_latency", [pod(requests=1, tpot_ms=45)], [baseline(tpot_ms=20)]),
+    "slower, but for its light load": ("token_latency", [pod(requests=2, tpot_ms=45)], [baseline(tpot_ms=20)]),
     "drafts rejected": ("acceptance", [pod(accepted=6)], [baseline()]),
     "no drafts, and an idle baseline": ("acceptance", [pod(accepted=0)], [baseline(requests=0)]),
     "refusals": ("errors", [pod(refused=2)], [baseline()]),
