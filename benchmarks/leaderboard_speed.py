@@ -13,6 +13,7 @@ from tests.support import Workspace
 from tests.ui.conftest import launch, leaderboard
 
 ROUNDS = 5
+DRAWN = "document.querySelectorAll('[data-testid=stDataFrame]')[1]?.querySelector('tbody tr') != null"
 LOADS = [{"name": f"load{streams}", "concurrency": streams} for streams in (1, 2, 4, 8)]
 CONSTRAINTS = [{"metric": "itl_p95_ms", "max": 40}, {"metric": "kv_cache_tokens", "min_vs_baseline": 0.4}]
 
@@ -22,7 +23,8 @@ def seconds(page, url):
     page.goto("about:blank")
     started = time.perf_counter()
     page.goto(url)
-    page.get_by_test_id("stDataFrame").nth(1).locator("tbody tr").first.wait_for(state="attached")
+    # A locator's wait backs off to half a second between looks.
+    page.wait_for_function(DRAWN, polling=50)
     return time.perf_counter() - started
 
 

@@ -1,9 +1,11 @@
 """Open a database and bring it to the current schema."""
 
+import json
 import os
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import sqlalchemy as sa
 
 from tuner.errors import InputError, SpectuneError
@@ -46,6 +48,14 @@ def open_database(url: sa.URL, *, create: bool) -> sa.Engine:
     return engine
 
 
+def _read_json(text: str) -> Any:
+    """msgspec is faster, but refuses the NaN, infinities and lone surrogates that `json` writes."""
+    try:
+        return msgspec.json.decode(text)
+    except msgspec.DecodeError:
+        return json.loads(text)
+
+
 def _sqlite(url: sa.URL, create: bool) -> sa.Engine:
     path = Path(url.database or "")
     if not path.exists():
@@ -53,7 +63,7 @@ def _sqlite(url: sa.URL, create: bool) -> sa.Engine:
             return sa.create_engine("sqlite://")
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         path.touch(mode=0o600)
-    engine = sa.create_engine(url, **SQLITE_OPTIONS)
+    engine = sa.create_engine(url, json_deserializer=_read_json, **SQLITE_OPTIONS)
 
     @sa.event.listens_for(engine, "connect")
     def configure(connection: Any, _record: object) -> None:

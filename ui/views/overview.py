@@ -5,7 +5,7 @@ import streamlit as st
 from tuner.report import exports
 from tuner.report.caveats import study_caveats
 from tuner.report.explanation import explain
-from tuner.report.figures import Table, trial_metrics_table, trial_segments_table
+from tuner.report.figures import trial_metrics_table, trial_segments_table
 from tuner.report.leaderboard import (
     checks_table,
     export_warning,
@@ -26,12 +26,13 @@ from views import link
 from views.table import show_table
 
 _EXPORTS = {
-    "json": ("JSON", "json"),
-    "shell": ("Command", "bash"),
-    "yaml": ("vLLM config", "yaml"),
-    "compose": ("Compose", "yaml"),
-    "k8s": ("Kubernetes", "yaml"),
+    "JSON": ("json", "json"),
+    "Command": ("shell", "bash"),
+    "vLLM config": ("yaml", "yaml"),
+    "Compose": ("compose", "yaml"),
+    "Kubernetes": ("k8s", "yaml"),
 }
+_TABLES = {"Metrics": trial_metrics_table, "Segments": trial_segments_table}
 
 
 def show(store: Store, study: Study) -> None:
@@ -101,21 +102,23 @@ def _trial(store: Store, study: Study, trial: Trial) -> None:
     st.text("\n".join(filter(None, [trial_heading(trial), prediction_text(trial), *trial.warnings])))
     if warning := export_warning(study, trial):
         st.info(warning)
-    tables: dict[str, Table] = {
-        "Constraints": checks_table(trial),
-        "Metrics": trial_metrics_table(study, trial),
-        "Segments": trial_segments_table(study, trial),
-    }
-    *tabs, log = st.tabs([*(title for title, _ in _EXPORTS.values()), *tables, "Log"])
-    for tab, (form, (_, language)) in zip(tabs, _EXPORTS.items(), strict=False):
-        with tab:
-            st.code(exports.export(study, trial.speculative_config, form), language=language, wrap_lines=True)
-            if form == "shell":
-                st.text(" ".join([measured_on(study), *exports.environment_notes(study)]))
-    for tab, rows in zip(tabs[len(_EXPORTS) :], tables.values(), strict=True):
-        with tab:
-            if rows:
-                show_table(rows)
-            else:
-                st.text("None for this trial.")
-    log.code(store.log(study.spec.name, trial.number) or "The log is empty.", language=None, height=400)
+    titles = [*_EXPORTS, "Constraints", *_TABLES, "Log"]
+    # Only the open tab is drawn, so that the page opens sooner.
+    for title, tab in zip(titles, st.tabs(titles, key="part", on_change="rerun"), strict=True):
+        if tab.open:
+            with tab:
+                _part(store, study, trial, title)
+
+
+def _part(store: Store, study: Study, trial: Trial, title: str) -> None:
+    if title in _EXPORTS:
+        form, language = _EXPORTS[title]
+        st.code(exports.export(study, trial.speculative_config, form), language=language, wrap_lines=True)
+        if form == "shell":
+            st.text(" ".join([measured_on(study), *exports.environment_notes(study)]))
+    elif title == "Log":
+        st.code(store.log(study.spec.name, trial.number) or "The log is empty.", language=None, height=400)
+    elif rows := checks_table(trial) if title == "Constraints" else _TABLES[title](study, trial):
+        show_table(rows)
+    else:
+        st.text("None for this trial.")
