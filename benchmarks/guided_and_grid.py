@@ -1,6 +1,6 @@
 """`guided` and `grid` on the demo's study, on real vLLM: `guided_and_grid [HOME]`.
 
-In a HOME where `spectune demo` has run, that study is the guided one.
+Neither has the demo's limit on time: the guided study is the demo, which goes on if that limit stopped it.
 """
 
 import sys
@@ -17,10 +17,12 @@ from tuner.study.wording import config_label
 def compare(home):
     workspace, path = Workspace(home, hub=True), home / "demo" / "demo.yaml"
     workspace.env["SPECTUNE_HOME"] = str(home)
-    guided = workspace.json(*(["run", path] if path.exists() else ["demo"]), status=(0, 3))
-    study = yaml.safe_load(path.read_text()) | {"name": "grid", "strategy": "grid", "budget": {}}
-    (home / "grid.yaml").write_text(yaml.safe_dump(study))
-    grid = workspace.json("run", "grid.yaml", status=(0, 3))
+    if not path.exists():
+        workspace.run("demo", status=(0, 3))
+    study = yaml.safe_load(path.read_text()) | {"budget": {}}
+    path.write_text(yaml.safe_dump(study))
+    (home / "grid.yaml").write_text(yaml.safe_dump(study | {"name": "grid", "strategy": "grid"}))
+    guided, grid = (workspace.json("run", each, status=(0, 3)) for each in (path, "grid.yaml"))
     for name, result in (("guided", guided), ("grid", grid)):
         minutes = sum(trial["duration_s"] for trial in result["trials"]) / 60
         print(f"{name}: {result['starts']} starts, {minutes:.1f} minutes. {result['summary']}")
