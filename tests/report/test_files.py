@@ -13,7 +13,7 @@ from tests.support import ngram
 def test_the_report_needs_nothing_else_and_keeps_text_as_text(finished, tmp_path):
     finished.run("report", "tour", "--out", tmp_path / "tour.html")
     page = (tmp_path / "tour.html").read_text()
-    assert {source[:18] for source in re.findall(r'(?:src|href)="([^"]*)', page)} == {"data:image/svg+xml"}
+    assert {source[:14] for source in re.findall(r'(?:src|href)="([^"]*)', page)} == {"data:image/png"}
     for wanted in ("Enable ngram k=4", "Simulated", "&lt;b&gt;chat", "Acceptance by position", "Roll ngram k=4"):
         assert wanted in page
     for unwanted in ("<b>", "<script", "sesame", "confidential"):

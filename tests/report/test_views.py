@@ -7,11 +7,13 @@ import pytest
 from tests.stored import Stored
 from tests.support import ngram
 from tests.timings import failure, timing
+from tuner.report.caveats import study_caveats
 from tuner.report.charts.search import search_charts
 from tuner.report.comparison import differences
 from tuner.report.leaderboard import checks_table
 from tuner.report.race import heats, race_html
 from tuner.report.what_if import Limit, limits_of, what_if
+from tuner.search.noise import ANCHOR
 from tuner.store.reader import Store
 
 HEAD = {"method": "eagle", "model": "org/head", "num_speculative_tokens": 2}
@@ -33,6 +35,13 @@ def store(tmp_path_factory):
 def test_each_constraint_has_its_margin(store):
     margins = [row["margin"] for row in checks_table(store.study("s").trials[2])]
     assert (margins[0], margins[-1]) == ("76% to spare", "20% past it")
+
+
+@pytest.mark.parametrize(("step_ms", "said"), [(10.1, []), (13, ["Starts of the baseline differ by about 13%"])])
+def test_noisy_starts_cast_doubt_on_the_search(store, step_ms, said):
+    study = store.study("s")
+    study.trials[0].server[ANCHOR], study.trials[2].server[ANCHOR] = 10, step_ms
+    assert [each.partition(".")[0] for each in study_caveats(study) if each.startswith("Starts")] == said
 
 
 def test_what_if_ranks_again_and_changes_nothing(store):

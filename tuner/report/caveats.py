@@ -1,6 +1,7 @@
 """What a reader must know before trusting a figure."""
 
 from tuner.search.confirmation import searched_as
+from tuner.search.noise import FLOOR, measured_noise
 from tuner.search.verdict import unmeasured_text
 from tuner.study.results import Metrics, Study, Trial, baseline_of
 from tuner.study.wording import config_label, counted
@@ -39,6 +40,11 @@ def study_caveats(study: Study) -> list[str]:
         return caveats
     if study.setup["engine_version"] is None:
         caveats.append("The engine did not report its version.")
+    if (noise := measured_noise(study.trials, []).deviation) > 3 * FLOOR:
+        caveats.append(
+            f"Starts of the baseline differ by about {noise:.0%}. The confirmation's interval includes that; "
+            "the search's intervals do not, and its order may be wrong."
+        )
     if lost := unmeasured_text(study.trials):
         caveats.append(lost)
     caveats += [

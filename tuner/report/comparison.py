@@ -6,7 +6,7 @@ from typing import Any
 from tuner.report.figures import Table
 from tuner.report.leaderboard import gain_cell
 from tuner.search.ranking import ranked
-from tuner.study.results import Study
+from tuner.study.results import Study, Trial
 from tuner.study.wording import config_label
 from tuner.workload.mix import mix_changes
 
@@ -42,7 +42,7 @@ def gains_table(first: Study, second: Study) -> Table:
 def _gains(study: Study) -> dict[str, str]:
     searched = [each for each in ranked(study.spec, study.trials) if each.role == "search" and each.gain]
     return {
-        config_label(each.speculative_config): gain_cell(each) + ("" if each.feasible else ", not feasible or pruned")
+        config_label(each.speculative_config): gain_cell(each) + _shortcoming(each)
         for each in searched
     }
 
@@ -57,3 +57,7 @@ def _facts(study: Study) -> dict[str, str]:
             if each not in (None, [], {}):
                 flat[f"{key}.{name}" if name else key] = each if isinstance(each, str) else json.dumps(each)
     return flat
+
+
+def _shortcoming(trial: Trial) -> str:
+    return "" if trial.feasible else ", infeasible" if trial.state == "complete" else f", {trial.state}"

@@ -78,6 +78,7 @@ def _table(rows: Table) -> str:
 def _figure(chart: Chart) -> str:
     import vl_convert
 
-    svg = vl_convert.vegalite_to_svg(chart.spec | {"width": 400}, allowed_base_urls=[])
-    source = f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"
+    # An SVG is laid out for one font, and clips its labels in a browser that has another.
+    picture = vl_convert.vegalite_to_png(chart.spec | {"width": 400}, scale=2, allowed_base_urls=[])
+    source = f"data:image/png;base64,{base64.b64encode(picture).decode()}"
     return f'<figure>{_tag("figcaption", chart.caption)}<img alt="{escape(chart.caption)}" src="{source}"></figure>'
