@@ -11,7 +11,7 @@ from tuner.errors import InputError, SpectuneError
 def capture(
     upstream: Annotated[str, typer.Option(metavar="URL", help="The server that gets the traffic.")],
     port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="The port to listen on.")],
-    out: Annotated[str, typer.Option(metavar="FILE", help="The trace. An earlier capture is added to.")],
+    out: Annotated[str, typer.Option("--out", "-o", metavar="FILE", help="The trace. An earlier capture is added to.")],
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="The address to listen on.")] = "127.0.0.1",
     sample: Annotated[str | None, typer.Option(metavar="SHARE", help="Record this share of the sessions.")] = None,
     requests: Annotated[str | None, typer.Option(metavar="N", help="Stop recording when the file has N.")] = None,

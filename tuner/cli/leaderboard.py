@@ -42,7 +42,9 @@ def ui(
 
 def report(
     name: Name,
-    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: NAME.html; - is stdout.")] = None,
+    out: Annotated[
+        Path | None, typer.Option("--out", "-o", metavar="FILE", help="Default: NAME.html; - is stdout.")
+    ] = None,
     db: Database = None,
 ) -> None:
     """Write a study as one HTML file, to attach to a change request."""

@@ -42,7 +42,7 @@ def init(
     starts: Annotated[int, typer.Option(metavar="N", min=2, help="The budget of server starts.")] = 24,
     minutes: Annotated[int | None, typer.Option(metavar="N", min=1, help="The budget of time.")] = None,
     vllm_version: VllmVersion = None,
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="Where to write.")] = _STUDY,
+    output: Annotated[Path, typer.Option("--out", "-o", metavar="FILE", help="Where to write.")] = _STUDY,
     as_json: AsJson = False,
     *,
     options: TraceOptions,
@@ -55,7 +55,7 @@ def init(
     from tuner.study.schema import Budget
 
     if os.path.lexists(output):
-        raise InputError(f"{output} exists already; remove it, or name another file with --output")
+        raise InputError(f"{output} exists already; remove it, or name another file with --out")
     if serve is None and config is None:
         engine, note = default_engine(model)
         served = Served(engine, notes=(note,) if note else ())

@@ -46,7 +46,7 @@ class Starter:
             with open(path, "x", encoding="utf-8", opener=lambda name, flags: os.open(name, flags, mode)) as file:
                 file.write(self.text)
         except OSError as error:
-            raise InputError(f"{path}: cannot be written: {error.strerror}; name another with --output") from None
+            raise InputError(f"{path}: cannot be written: {error.strerror}; name another with --out") from None
 
 
 def starter(

@@ -41,10 +41,7 @@ def gains_table(first: Study, second: Study) -> Table:
 
 def _gains(study: Study) -> dict[str, str]:
     searched = [each for each in ranked(study.spec, study.trials) if each.role == "search" and each.gain]
-    return {
-        config_label(each.speculative_config): gain_cell(each) + _shortcoming(each)
-        for each in searched
-    }
+    return {config_label(each.speculative_config): gain_cell(each) + _shortcoming(each) for each in searched}
 
 
 def _facts(study: Study) -> dict[str, str]:
