@@ -57,7 +57,10 @@ def ask(port, body, headers=None, route=CHAT):
 
 
 def read_rows(path):
-    return [json.loads(line) for line in path.read_text().split("\n")[:-1]]
+    """Without their durations, which no two runs share."""
+    rows = [json.loads(line) for line in path.read_text().split("\n")[:-1]]
+    assert all(row["response"].pop("duration_s") >= 0 for row in rows)
+    return rows
 
 
 def wait_for_rows(path, count):

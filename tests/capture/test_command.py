@@ -23,6 +23,19 @@ def prompts(path):
     return [row["body"]["messages"][0]["content"] for row in read_rows(path)]
 
 
+def test_inspect_finds_the_concurrency_that_was_captured(capture, simulator, workspace):
+    # Far slower than the pace that is assumed where a trace has no durations.
+    proxy = capture(simulator(step_ms=300, output_tokens=3))
+    trace = workspace.trace({"body": chat(f"question {n}")} for n in range(9))
+    workspace.run("replay", trace, "--url", f"http://127.0.0.1:{proxy.port}", "--concurrency", 3)
+    proxy.stop()
+    # A selection by session reads row by row.
+    for options in ([], ["--sample", 9]):
+        found = workspace.json("trace", "inspect", proxy.out, *options)["concurrency"]
+        assert (found["estimated"], found["p95"]) == (False, 3)
+        assert found["mean"] > 2
+
+
 def test_captured_traffic_is_replayed_as_it_is(capture, simulator, workspace):
     url = simulator(key="sesame-1234", step_ms=1, output_tokens=6)
     proxy = capture(url, "--tag-header", "team=X-Team,X-Region", umask=0)

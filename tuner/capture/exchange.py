@@ -22,6 +22,7 @@ class Exchange:
     response: bytearray = field(default_factory=bytearray)
     error: str | None = None
     """Why the response did not reach its end."""
+    duration_s: float | None = None
 
 
 class Skipped(Exception):

@@ -26,7 +26,7 @@ class Recording:
     def __init__(self, recorder: Recorder, exchange: Exchange) -> None:
         self._recorder = recorder
         self._exchange: Exchange | None = exchange
-        self._held, self._admitted = 0, False
+        self._held, self._admitted, self._began = 0, False, time.monotonic()
         self._hold(_OVERHEAD_BYTES + sum(len(name) + len(value) for name, value in exchange.headers))
 
     def request_body(self, piece: bytes) -> None:
@@ -58,6 +58,7 @@ class Recording:
             self._give_up("not_a_request")
         elif exchange := self._exchange:
             self._exchange, exchange.error = None, error
+            exchange.duration_s = round(time.monotonic() - self._began, 4)
             self._recorder.submit(exchange, self._held)
 
     def _add(self, body: bytearray, piece: bytes, limit: int) -> None:

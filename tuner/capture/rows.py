@@ -32,6 +32,8 @@ class Rows:
         masker = Masker(self._secret, settings.masks, settings.patterns, credentials)
         session = self._session(headers, body, masker)
         row = {"time": exchange.time, "body": masker.body(body)}
+        if exchange.duration_s is not None:
+            response["duration_s"] = exchange.duration_s
         if response:
             row["response"] = response | ({"text": masker.text(response["text"])} if "text" in response else {})
         if session:

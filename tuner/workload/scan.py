@@ -52,6 +52,7 @@ class Scan:
                 if record.drop in _TEXT_FLAWS and record.prompt_tokens > 0:
                     record.drop, record.body, record.answer, record.characters = None, None, None, UNKNOWN
         columns = self.text_columns(records)
+        columns["duration_s"] = np.array([each.duration_s for each in records], dtype=float)
         columns |= self.time_columns([each.time for each in records], [each.end_time for each in records], lines)
         columns |= {name: _numbers(records, name) for name in ("prompt_tokens", "output_tokens")}
         columns["model"] = self.requests.models.places(map(attrgetter("model"), records))

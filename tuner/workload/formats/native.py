@@ -7,6 +7,7 @@ from tuner.workload.formats.messages import add_response
 from tuner.workload.formats.record import Reading, Record, Row, Tags, count, tags_of
 
 KEYS = ("time", "body", "response", "session", "tags")
+MAX_DURATION_S = 1e9
 _KNOWN = frozenset(KEYS)
 
 
@@ -54,6 +55,10 @@ def _add_response(record: Record, response: object) -> None:
         raise ValueError("`response.text` must be text")
     record.prompt_tokens = count(response.get("prompt_tokens"))
     record.output_tokens = count(response.get("output_tokens"))
+    if (duration_s := response.get("duration_s")) is not None:
+        if type(duration_s) not in (int, float) or not 0 <= duration_s <= MAX_DURATION_S:
+            raise ValueError("`response.duration_s` must be a number of seconds, from 0")
+        record.duration_s = duration_s
     if response.get("error"):
         record.drop = "failed"
 

@@ -58,6 +58,7 @@ class _Response(Struct, gc=False, frozen=True):
     text: str | None = None
     prompt_tokens: _Count | None = None
     output_tokens: _Count | None = None
+    duration_s: Annotated[float, Meta(ge=0, le=native.MAX_DURATION_S)] | None = None
     error: str | None = None
     choices: None = None
 
@@ -87,6 +88,7 @@ def facts(rows: list[Any]) -> tuple[dict[str, Array], dict[str, list[Any]]]:
         "characters": _characters(bodies),
         "answer_characters": np.array([UNKNOWN if text is None else len(text) for text in answers]),
         "temperature": np.array(_column(bodies, "temperature"), dtype=float),
+        "duration_s": np.array(_column(responses, "duration_s"), dtype=float),
         "structured": np.zeros(len(rows), dtype=np.int64),
         "failed": np.fromiter(map(bool, map(attrgetter("error"), responses)), dtype=bool),
     }

@@ -48,6 +48,7 @@ class Record(Struct, gc=False):
     temperature: float | None = None
     structured: bool = False
     problem: str = ""
+    duration_s: float | None = None
     """Why it is malformed."""
 
     def set_body(self, body: Row) -> None:
