@@ -29,11 +29,11 @@ def test_inspect_finds_the_concurrency_that_was_captured(capture, simulator, wor
     trace = workspace.trace({"body": chat(f"question {n}")} for n in range(9))
     workspace.run("replay", trace, "--url", f"http://127.0.0.1:{proxy.port}", "--concurrency", 3)
     proxy.stop()
+    found = workspace.json("trace", "inspect", proxy.out)["concurrency"]
+    assert (found["estimated"], found["p95"]) == (False, 3)
+    assert found["mean"] > 2
     # A selection by session reads row by row.
-    for options in ([], ["--sample", 9]):
-        found = workspace.json("trace", "inspect", proxy.out, *options)["concurrency"]
-        assert (found["estimated"], found["p95"]) == (False, 3)
-        assert found["mean"] > 2
+    assert workspace.json("trace", "inspect", proxy.out, "--replicas", 2)["concurrency"]["estimated"] is False
 
 
 def test_captured_traffic_is_replayed_as_it_is(capture, simulator, workspace):
