@@ -108,6 +108,12 @@ HOLDS = {
     "an idle baseline": ([pod(tpot_ms=50)], [baseline(requests=0)]),
     "an unreachable baseline": ([pod()], [None]),
 }
+LATENCY_UNJUDGED = {
+    "a twentieth of a very busy baseline's traffic",
+    "errors that a small baseline can lack",
+    "an idle baseline",
+    "an unreachable baseline",
+}
 BREAKS = {
     "slower": ("token_latency", [pod(tpot_ms=12)], [baseline()]),
     "slower, but for its light load": ("token_latency", [pod(requests=2, tpot_ms=45)], [baseline(tpot_ms=20)]),
@@ -132,7 +138,7 @@ def test_it_holds(tuned, serve, case):
     result = tuned.json(*arguments(serve, *HOLDS[case]))
     assert (result["state"], result["reasons"]) == ("holding", [])
     unjudged = [each["name"] for each in result["findings"] if each["met"] is None]
-    assert unjudged == (["token_latency"] if "baseline" in case else [])
+    assert unjudged == (["token_latency"] if case in LATENCY_UNJUDGED else [])
     assert any("missed 2 of the readings" in each for each in result["warnings"]) is (case == "missed scrapes")
 
 

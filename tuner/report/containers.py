@@ -2,19 +2,19 @@
 
 import json
 import re
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from tuner.engine.arguments import flag_value
 from tuner.engine.deployment import without_flags
 from tuner.study.results import Study
-from tuner.study.secrets import HIDDEN, SECRET_FLAGS, secret_flag, split_at_secrets
+from tuner.study.secrets import HIDDEN, SECRET_FLAGS, secret_flag, with_variables
 from tuner.study.space import SpeculativeConfig
 
 Document = Any
 
 _PORT = 8000
+# Inside the official image.
 _CACHE = "/root/.cache/huggingface"
 _CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "VLLM_CACHE_ROOT")
 # A study may have inherited these from its shell, so a container is always offered them.
@@ -29,12 +29,9 @@ def key_note(study: Study) -> list[str]:
 
 def compose_service(study: Study, config: SpeculativeConfig | None, arguments: list[str]) -> tuple[Document, list[str]]:
     """With the lines of its comment. `arguments` follow `vllm serve`."""
-    words, _ = _escaped(arguments, lambda name: f"${{{name}:?}}")
-    env = {
-        key: f"${{{key}:?}}" if HIDDEN in each else each.replace("$", "$$")
-        for key, each in study.spec.engine.env.items()
-    }
-    paths = {path.replace("$", "$$"): fixed for path, fixed in _paths(study, config, arguments).items()}
+    words, _ = with_variables(arguments, _escaped, lambda name: f"${{{name}:?}}")
+    env = {key: f"${{{key}:?}}" if HIDDEN in each else _escaped(each) for key, each in study.spec.engine.env.items()}
+    paths = {_escaped(path): fixed for path, fixed in _paths(study, config, arguments).items()}
     service = {
         "image": _image(study),
         "entrypoint": ["vllm", "serve"],
@@ -54,12 +51,10 @@ def compose_service(study: Study, config: SpeculativeConfig | None, arguments: l
 
 
 def k8s_container(study: Study, config: SpeculativeConfig | None, arguments: list[str]) -> tuple[Document, list[str]]:
-    words, secrets = _escaped(arguments, lambda name: f"$({name})")
+    words, secrets = with_variables(arguments, _escaped, lambda name: f"$({name})")
     env = study.spec.engine.env
     secrets = list(dict.fromkeys([*secrets, *(key for key, value in env.items() if HIDDEN in value)]))
-    variables: list[dict[str, Any]] = [
-        {"name": k, "value": v.replace("$", "$$")} for k, v in env.items() if k not in secrets
-    ]
+    variables: list[dict[str, Any]] = [{"name": k, "value": _escaped(v)} for k, v in env.items() if k not in secrets]
     for name in dict.fromkeys([*secrets, *_INHERITED]):
         source = {"name": "vllm", "key": name, **({} if name in secrets else {"optional": True})}
         variables.append({"name": name, "valueFrom": {"secretKeyRef": source}})
@@ -75,14 +70,8 @@ def k8s_container(study: Study, config: SpeculativeConfig | None, arguments: lis
     return {"containers": [container]}, [*notes, *key_note(study)]
 
 
-def _escaped(arguments: list[str], reference: Callable[[str], str]) -> tuple[list[str], list[str]]:
-    """And the variables that hold their secrets."""
-    split = split_at_secrets(arguments)
-    words = [
-        "".join(reference(piece) if n % 2 else piece.replace("$", "$$") for n, piece in enumerate(pieces))
-        for pieces in split
-    ]
-    return words, [name for pieces in split for name in pieces[1::2]]
+def _escaped(text: str) -> str:
+    return text.replace("$", "$$")
 
 
 def _release(study: Study) -> str | None:

@@ -11,7 +11,7 @@ from tuner.engine.config_file import by_flag, config_mapping
 from tuner.engine.deployment import without_flags
 from tuner.report.containers import compose_service, k8s_container, key_note
 from tuner.study.results import Study
-from tuner.study.secrets import HIDDEN, split_at_secrets
+from tuner.study.secrets import HIDDEN, with_variables
 from tuner.study.space import SpeculativeConfig
 from tuner.study.wording import comment, measured_on
 
@@ -52,10 +52,7 @@ def environment_notes(study: Study) -> list[str]:
 
 def _shell(arguments: list[str]) -> str:
     """The command fails if a secret's variable is unset."""
-    words = (
-        "".join(f'"${{{piece}:?}}"' if n % 2 else piece and shlex.quote(piece) for n, piece in enumerate(pieces))
-        for pieces in split_at_secrets(arguments)
-    )
+    words, _ = with_variables(arguments, shlex.quote, lambda name: f'"${{{name}:?}}"')
     return " ".join(word or "''" for word in words)
 
 

@@ -160,12 +160,9 @@ def _capacity(guardrails: Guardrails, guardrail: Guardrail, ours: Totals, theirs
         # Heavier requests than the study's slow both sides.
         floor = min(floor, guardrails.peak_vs_baseline * theirs["completed"] / theirs["seconds"])
     text = f"with a queue, a pod completes {rate:.3g} requests a second (floor {floor:.3g})"
-    return Finding(guardrail.name, _plausible(floor * ours["seconds"], ours["completed"] + 1), text, rate, floor)
-
-
-def _plausible(more: float, fewer: float) -> bool:
-    """Whether a count is above another by no more than chance."""
-    return more <= fewer + 2 * math.sqrt(fewer)
+    # It may fall short by chance.
+    count = ours["completed"] + 1
+    return Finding(guardrail.name, floor * ours["seconds"] <= count + 2 * math.sqrt(count), text, rate, floor)
 
 
 def _excess(guardrail: Guardrail, ours: Totals, theirs: Totals, counter: str, what: str) -> Finding:

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable
 
 from tuner.study.schema import Engine
 
@@ -26,17 +27,20 @@ def secret_flag(argument: str) -> str | None:
     return next((flag for flag in SECRET_FLAGS if len(name) > 5 and flag.startswith(name)), None)
 
 
-def split_at_secrets(arguments: list[str]) -> list[list[str]]:
-    """Each argument as text, variable, text and so on. An export reads each secret from a variable of its own."""
+def with_variables(
+    arguments: list[str], quote: Callable[[str], str], reference: Callable[[str], str]
+) -> tuple[list[str], list[str]]:
+    """The arguments as an export writes them, and the variables that it reads: one for each secret."""
     uses: Counter[str] = Counter()
-    split = []
+    words, names = [], []
     for argument, stem in zip(arguments, _variables(arguments), strict=True):
-        first, *others = argument.split(HIDDEN)
-        split.append([first])
+        word, *others = (text and quote(text) for text in argument.split(HIDDEN))
         for text in others:
             uses[stem] += 1
-            split[-1] += [stem if uses[stem] == 1 else f"{stem}_{uses[stem]}", text]
-    return split
+            names.append(stem if uses[stem] == 1 else f"{stem}_{uses[stem]}")
+            word += reference(names[-1]) + text
+        words.append(word)
+    return words, names
 
 
 def _variables(arguments: list[str]) -> list[str]:

@@ -48,8 +48,8 @@ class Record(Struct, gc=False):
     temperature: float | None = None
     structured: bool = False
     problem: str = ""
-    duration_s: float | None = None
     """Why it is malformed."""
+    duration_s: float | None = None
 
     def set_body(self, body: Row) -> None:
         """Raises ValueError for what is no request."""
