@@ -17,6 +17,7 @@ DESCRIPTIONS = {
         "show_text": "Keep a sample of whole answers, and show them in the leaderboard's race.",
     },
     "Engine": {
+        "name": "On a service: which of the operator's engines. It stands for `command` and `env`.",
         "command": "Any program that behaves like `vllm`, without `serve`.",
         "args": "The deployment's own flags. Host, port and speculative config are spectune's to set.",
         "env": "Added to the engine's environment.",
@@ -54,6 +55,7 @@ DESCRIPTIONS = {
     },
     "Budget": {
         "starts": "Server starts, with the baseline's, failed ones and two for the confirmation.",
-        "minutes": "No trial starts if one of average length would pass this.",
+        "minutes": "No trial starts if one of average length would pass this. Trials side by side all count.",
+        "parallel": "At most this many trials at a time. Default: as many as the cluster has room for.",
     },
 }

@@ -21,6 +21,7 @@ def checked_name(name: str) -> str:
 
 
 class Engine(Section):
+    name: Text | None = None
     command: Annotated[list[Text], Field(min_length=1)] = ["vllm"]
     args: list[str] = []
     env: dict[str, str] = {}
@@ -118,6 +119,7 @@ class Budget(Section):
     # The baseline takes one start.
     starts: Annotated[Whole, Field(ge=2)] = 24
     minutes: Positive | None = None
+    parallel: Count | None = None
 
 
 class StudySpec(Section):
