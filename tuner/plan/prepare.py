@@ -66,7 +66,10 @@ def prepare(path: Path, *, on_cluster: bool = False, vllm_version: str | None = 
 
     Without `ask_engine`, a version that cannot be read from the installation is left for `for_version`.
     """
-    file = read_study(path)
+    return prepare_file(read_study(path), on_cluster=on_cluster, vllm_version=vllm_version, ask_engine=ask_engine)
+
+
+def prepare_file(file: StudyFile, *, on_cluster: bool, vllm_version: str | None, ask_engine: bool) -> Plan:
     with placed_in(file):
         return _prepare(file, on_cluster, vllm_version, ask_engine)
 

@@ -1,7 +1,7 @@
 """What this machine can tell, before Ray starts, about the place where the engine will run."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tuner.engine.arguments import engine_environment
@@ -28,11 +28,13 @@ class Site:
     has_program: bool
     gpu_bytes: int | None
     obstacle: PlacedError | None
-    """Why the study cannot run on this machine. None on a cluster."""
+    """Why the study cannot run from this machine. On a cluster, only an engine that a service has to supply."""
 
 
 def survey(engine: Engine, folder: Path, *, on_cluster: bool, version: str | None, ask_engine: bool) -> Site:
     """`version` is the user's word for it. Without `ask_engine`, a slow `--version` is left to the worker."""
+    if engine.name and "command" not in engine.model_fields_set:
+        return _of_a_service(engine, folder, version)
     machine = Machine(engine_environment(os.environ, engine), str(folder), None)
     has_program, simulated = machine.has_program(engine.command[0]), is_simulator(engine.command)
     problem = None
@@ -53,6 +55,13 @@ def survey(engine: Engine, folder: Path, *, on_cluster: bool, version: str | Non
         gpu_bytes=None if engine.accelerator else gpus.smallest_bytes(),
         obstacle=None if on_cluster else _obstacle(engine, has_program, len(gpus)),
     )
+
+
+def _of_a_service(engine: Engine, folder: Path, version: str | None) -> Site:
+    site = survey(engine.model_copy(update={"name": None}), folder, on_cluster=True, version=version, ask_engine=False)
+    fix = "send the study there with `spectune submit`, or add `command`"
+    obstacle = PlacedError(("engine", "name"), f"`{engine.name}` names an engine of a spectune service; {fix}")
+    return replace(site, obstacle=obstacle)
 
 
 def _version(machine: Machine, engine: Engine, ask_engine: bool) -> tuple[str | None, str | None]:

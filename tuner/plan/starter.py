@@ -107,7 +107,9 @@ def _engine_lines(engine: Engine, folder: Path) -> Iterator[str]:
     yield "# The deployment's own command, flags and variables: the same in every trial."
     yield "engine:"
     command = [_reachable(word, folder) if os.sep in word else word for word in engine.command]
-    yield f"  command: {_flow(command)}"
+    # A service refuses a study that sets the key at all.
+    if command != Engine().command:
+        yield f"  command: {_flow(command)}"
     yield f"  args: {_flow([_reachable(each, folder) if re.search('[./]', each) else each for each in engine.args])}"
     if engine.env:
         yield "  env:"

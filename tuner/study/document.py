@@ -17,6 +17,7 @@ Spelling = Literal["exact", "word", "section"]
 
 _MAX_DEPTH = 32
 _MAX_VALUES = 100_000
+_MAX_CHARACTERS = 2**24
 _TAG = "tag:yaml.org,2002:"
 _KEY = re.compile(r"[A-Za-z_]+")
 # 1,234 is left alone: it may be a thousand times more.
@@ -44,7 +45,10 @@ class Document:
 
 
 def read_document(
-    path: Path, is_text: Callable[[Place], bool], spelling: Callable[[Place], Spelling] = lambda _: "exact"
+    path: Path,
+    is_text: Callable[[Place], bool],
+    spelling: Callable[[Place], Spelling] = lambda _: "exact",
+    manual: str = "docs/study-file.md",
 ) -> Document:
     """Read `path`. A scalar at a place where `is_text` holds stays as typed: `0.90` and `no` are not converted."""
     lines: dict[Place, int] = {(): 1}
@@ -53,7 +57,7 @@ def read_document(
         loader = yaml.SafeLoader(text)
         root = loader.get_single_node()
         if root is None:
-            raise InputError(f"{path}: the file is empty; docs/study-file.md has an example")
+            raise InputError(f"{path}: the file is empty; {manual} has an example")
         _index(root, (), Document(path, None, lines), is_text, spelling)
         return Document(path, loader.construct_document(root), lines)
     except yaml.MarkedYAMLError as error:
@@ -75,14 +79,22 @@ def _index(
     document: Document,
     is_text: Callable[[Place], bool],
     spelling: Callable[[Place], Spelling],
-) -> None:
+) -> int:
+    """Returns the length of the node's text, with its aliases written out."""
     if len(place) > _MAX_DEPTH or len(document.lines) > _MAX_VALUES:
         raise document.error(place[:1], "too deeply nested or too large; look for an alias that refers to itself")
     document.lines.setdefault(place, node.start_mark.line + 1)
-    kind = spelling(place)
+    kind, size = spelling(place), len(node.value)
+
+    def add(child: yaml.Node, child_place: Place) -> None:
+        nonlocal size
+        size += _index(child, child_place, document, is_text, spelling) + len(str(child_place[-1]))
+        if size > _MAX_CHARACTERS:
+            raise document.error(place[:1], "too large; look for an alias that repeats a long value")
+
     if isinstance(node, yaml.SequenceNode):
         for position, item in enumerate(node.value):
-            _index(item, (*place, position), document, is_text, spelling)
+            add(item, (*place, position))
     elif isinstance(node, yaml.MappingNode):
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode):
@@ -99,7 +111,7 @@ def _index(
             document.lines[child] = key.start_mark.line + 1
             if first is not None:
                 raise document.error(child, f"the key is already set on line {first}; keep one")
-            _index(value, child, document, is_text, spelling)
+            add(value, child)
     elif "\0" in node.value:
         raise document.error(place, "the text holds a NUL character; remove it")
     elif node.tag == f"{_TAG}timestamp" or (is_text(place) and node.tag != f"{_TAG}null"):
@@ -108,3 +120,4 @@ def _index(
         node.value = node.value.lower()
     elif kind == "section" and not getattr(node, "style", None) and _DECIMAL_COMMA.fullmatch(node.value):
         node.tag, node.value = f"{_TAG}float", node.value.replace(",", ".")
+    return size

@@ -2,7 +2,8 @@
 
 import os
 import typing
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -39,30 +40,38 @@ class StudyFile:
     spec: StudySpec
     document: Document
     space_document: Document | None
-
-    @property
-    def folder(self) -> Path:
-        return self.document.path.absolute().parent
+    folder: Path
+    """Where relative paths start, and where the engine runs."""
 
     def error(self, place: Place, message: str) -> InputError:
         return _error(self.document, self.space_document, place, message)
 
 
 def read_study(path: Path) -> StudyFile:
+    file = read_as_written(path, _find_space)
+    return replace(file, spec=_with_absolute_paths(file.spec, file.folder))
+
+
+def read_as_written(path: Path, find_space: Callable[[str, Document], Path]) -> StudyFile:
+    """Looks at no path that the study names. `find_space` gives the file for a `search_space` that is a name."""
     document = read_document(path, _is_text, _spelling)
     if not isinstance(document.data, dict):
         raise document.error((), "a study is a mapping with `name`, `model`, `trace` and `search_space`")
     # A section whose lines are all commented out reads as null.
-    data = {key: value for key, value in document.data.items() if value is not None or key not in _keys(())}
+    data = {key: value for key, value in document.data.items() if value is not None or key not in _keys((), StudySpec)}
     space = None
     if isinstance(data.get("search_space"), str):
-        space = _read_space(data["search_space"], document)
+        space = read_document(find_space(data["search_space"], document), _is_text, _spelling)
         data["search_space"] = space.data
     try:
         spec = StudySpec.model_validate(data)
     except ValidationError as error:
         raise _error(document, space, *explain(error)) from None
-    return StudyFile(_with_absolute_paths(spec, path.absolute().parent), document, space)
+    return StudyFile(spec, document, space, path.absolute().parent)
+
+
+def named_spaces() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(bundled("search_spaces").glob("*.yaml"))}
 
 
 def _is_text(place: Place) -> bool:
@@ -80,15 +89,15 @@ def _spelling(place: Place) -> Spelling:
     return "word" if keys and keys[-1] in _WORD_KEYS else "section"
 
 
-def _read_space(name: str, study: Document) -> Document:
-    named = {path.stem: path for path in sorted(bundled("search_spaces").glob("*.yaml"))}
+def _find_space(name: str, study: Document) -> Path:
+    named = named_spaces()
     path = study.path.parent / os.path.expanduser(name)
     if not os.path.isfile(path):
         if name not in named:
             message = f"`{name}` is neither a file beside the study nor a named space; {suggest(name, named)}"
             raise study.error(("search_space",), message)
         path = named[name]
-    return read_document(path, _is_text, _spelling)
+    return path
 
 
 def _error(study: Document, space: Document | None, place: Place, message: str) -> InputError:
@@ -97,13 +106,13 @@ def _error(study: Document, space: Document | None, place: Place, message: str) 
     return study.error(place, message)
 
 
-def explain(error: ValidationError) -> tuple[Place, str]:
+def explain(error: ValidationError, root: type[BaseModel] = StudySpec) -> tuple[Place, str]:
     """The place and the message of the mistake to mend first."""
     # A misspelt key also shows as a missing one, and the misspelling is the cause.
     first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
     place, kind = first["loc"], first["type"]
     if kind == "extra_forbidden":
-        return place, f"unknown key `{place[-1]}`; {suggest(str(place[-1]), _keys(place[:-1]))}"
+        return place, f"unknown key `{place[-1]}`; {suggest(str(place[-1]), _keys(place[:-1], root))}"
     if kind == "missing":
         return place[:-1], f"`{place[-1]}` is missing; add it"
     if kind == "value_error":
@@ -114,10 +123,10 @@ def explain(error: ValidationError) -> tuple[Place, str]:
     return place, f"{expected}, not `{first['input']}`"
 
 
-def _keys(place: Place) -> list[str]:
-    section: Any = StudySpec
+def _keys(place: Place, root: type[BaseModel]) -> list[str]:
+    section: Any = root
     for key in place:
-        section = typing.get_args(section)[0] if isinstance(key, int) else section.model_fields[key].annotation
+        section = inner[-1] if (inner := typing.get_args(section)) else section.model_fields[key].annotation
     return list(section.model_fields) if issubclass(section, BaseModel) else []
 
 

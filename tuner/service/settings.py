@@ -1,0 +1,144 @@
+"""The operator's settings file. docs/access.md describes each key."""
+
+import os
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, Field, ValidationError, field_validator
+
+from tuner.engine.arguments import check_arguments
+from tuner.errors import resembles, suggest
+from tuner.service.allowed import CONFIG_KEYS, FLAGS, Kind, long_flag
+from tuner.study.document import Document, Place, PlacedError, Spelling, read_document
+from tuner.study.loading import explain
+from tuner.study.schema import Engine
+from tuner.study.section import Count, Positive, Section, Text, Whole
+
+
+def _absolute(folder: str) -> str:
+    if not os.path.isabs(folder := os.path.expanduser(folder)):  # noqa: PTH117
+        raise ValueError("give the whole path, starting with `/`, as the workers see it")
+    return os.path.normpath(folder)
+
+
+def _flag(flag: str) -> str:
+    if not re.fullmatch(r"--?[A-Za-z][\w-]*", flag):
+        raise ValueError("write a flag's name alone, with its dashes, such as `--load-format`")
+    return long_flag(flag)
+
+
+def _not_misspelt(known: Collection[str]) -> AfterValidator:
+    """A misspelt denial would leave allowed what the operator meant to forbid."""
+
+    def check(name: str) -> str:
+        if name not in known and resembles(name, known):
+            raise ValueError(f"`{name}` is not on the default list; {suggest(name, known)}")
+        return name
+
+    return AfterValidator(check)
+
+
+_Flag = Annotated[str, AfterValidator(_flag)]
+
+
+class EngineSettings(Section):
+    command: Annotated[list[Text], Field(min_length=1)] = Field(default=["vllm"])
+    args: list[str] = Field(default=[])
+    env: dict[str, str] = Field(default={})
+
+    @field_validator("env", mode="before")
+    @classmethod
+    def _plain_names(cls, env: object) -> object:
+        if isinstance(env, dict) and any(not name or "=" in name for name in env):
+            raise ValueError("write each variable as `NAME: value`, not `NAME=value`")
+        return env
+
+
+class Arguments(Section):
+    allow: list[_Flag] = Field(default=[])
+    deny: list[Annotated[_Flag, _not_misspelt(FLAGS)]] = Field(default=[])
+
+
+class ConfigKeys(Section):
+    allow: list[Text] = Field(default=[])
+    deny: list[Annotated[Text, _not_misspelt(CONFIG_KEYS)]] = Field(default=[])
+
+
+class NodeGroup(Section):
+    """The shape of a node that an autoscaler can add."""
+
+    gpus: Annotated[Whole, Field(ge=0)]
+    cpus: Positive
+    accelerator: Text | None = None
+
+
+class Settings(Section):
+    engines: dict[str, EngineSettings] = Field(default={"vllm": EngineSettings()}, min_length=1)
+    model_folders: list[Annotated[Text, AfterValidator(_absolute)]] = Field(default=[])
+    hub_models: list[Text] = Field(default=["*"])
+    arguments: Arguments = Arguments()
+    config_keys: ConfigKeys = ConfigKeys()
+    max_upload_mib: Count = 1024
+    max_running: Count = 8
+    node_groups: list[NodeGroup] = Field(default=[])
+
+    @property
+    def max_upload_bytes(self) -> int:
+        return self.max_upload_mib * 2**20
+
+    @property
+    def allowed_flags(self) -> dict[str, Kind]:
+        added: dict[str, Kind] = dict.fromkeys(self.arguments.allow, "added")
+        return {flag: kind for flag, kind in (added | FLAGS).items() if flag not in self.arguments.deny}
+
+    @property
+    def allowed_config_keys(self) -> set[str]:
+        return {*CONFIG_KEYS, *self.config_keys.allow} - set(self.config_keys.deny)
+
+
+def read_settings(path: Path | None) -> Settings:
+    if path is None:
+        return Settings()
+    document = read_document(path, _is_text, _spelling, manual="docs/access.md")
+    if not isinstance(document.data, dict):
+        raise document.error((), "the settings are a mapping with keys such as `engines` and `model_folders`")
+    # A section whose lines are all commented out reads as null. Null `hub_models` would open the whole hub.
+    optional = Settings.model_fields.keys() - {"hub_models"}
+    data = {key: value for key, value in document.data.items() if value is not None or key not in optional}
+    try:
+        settings = Settings.model_validate(data)
+    except ValidationError as error:
+        raise document.error(*explain(error, Settings)) from None
+    engines = {name: _checked(name, engine, document) for name, engine in settings.engines.items()}
+    return settings.model_copy(update={"engines": engines})
+
+
+def _checked(name: str, engine: EngineSettings, document: Document) -> EngineSettings:
+    try:
+        # What depends on the number of GPUs is checked with each study.
+        check_arguments(Engine(command=engine.command, args=engine.args, env=engine.env, gpus=0))
+    except PlacedError as error:
+        raise document.error(("engines", name, *error.place[1:]), str(error)) from None
+    folder = document.path.absolute().parent
+    command = [_anchored(word, folder, is_program=not position) for position, word in enumerate(engine.command)]
+    return engine.model_copy(update={"command": command})
+
+
+def _anchored(word: str, folder: Path, *, is_program: bool) -> str:
+    """A later word may be an image's name or a subcommand, so it is a path only if it looks like one and exists."""
+    path = os.path.normpath(folder / os.path.expanduser(word))
+    if is_program:
+        return path if os.sep in word else word
+    is_path = word.startswith(("./", "../", "~/")) or (re.search(r"\w[./]\w", word) and os.path.exists(path))
+    return path if is_path else word
+
+
+def _is_text(place: Place) -> bool:
+    lengths = {"engines": 4, "model_folders": 2, "hub_models": 2, "arguments": 3, "config_keys": 3}
+    return bool(place) and (len(place) == lengths.get(str(place[0])) or place[-1] == "accelerator")
+
+
+def _spelling(place: Place) -> Spelling:
+    return "exact" if place[:1] == ("engines",) and len(place) != 2 else "section"

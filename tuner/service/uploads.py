@@ -1,0 +1,134 @@
+"""The files of a submitted study, as `ROLE/NUMBER/NAME` in a folder of their own."""
+
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from tuner.errors import InputError, SpectuneError
+from tuner.home import home
+
+ROLES = ("study", "search_space", "trace", "prompts")
+
+_ID = re.compile(r"[0-9a-f]{32}")
+_MAX_NAME_BYTES = 200
+
+
+class TooLarge(InputError):
+    """The message states the limit."""
+
+
+@dataclass(frozen=True)
+class Upload:
+    folder: Path
+
+    @classmethod
+    def incoming(cls) -> "Upload":
+        """A new one, whose folder is made with its first file."""
+        return cls(_incoming() / secrets.token_hex(16))
+
+    @classmethod
+    def stored(cls, id: str) -> "Upload":
+        if not _ID.fullmatch(id):
+            raise InputError("an upload's id is 32 hexadecimal digits")
+        return cls(_stored() / id)
+
+    @property
+    def id(self) -> str:
+        return self.folder.name
+
+    def exists(self) -> bool:
+        return os.path.isdir(self.folder)
+
+    def files(self, role: str) -> list[Path]:
+        """In the order in which they were sent."""
+        return sorted((self.folder / role).glob("*/*"))
+
+    def pattern(self, role: str) -> str | None:
+        """The role's one file, or a glob for all of them."""
+        files = self.files(role)
+        return str(self.folder / role / "*" / "*") if len(files) > 1 else next(map(str, files), None)
+
+    def new_file(self, role: str, number: int, name: str) -> Path:
+        """Where to write a file that the client calls `name`."""
+        folder = self.folder / role / f"{number:04}"
+        for each in (home(), self.folder.parent, self.folder, folder.parent, folder):
+            each.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return folder / (_plain_name(name) or role)
+
+    def with_own_names(self, text: str) -> str:
+        """A message with the user's names for the files in place of the server's."""
+        inside = re.escape(str(self.folder))
+        text = re.sub(rf"{inside}/(\w+)/\*/\*", r"the \1 files", text)
+        return re.sub(rf"{inside}/\w+/\d+/", "", text)
+
+    def keep(self) -> "Upload":
+        """Move it among the stored ones, so that it survives a power cut."""
+        kept = Upload.stored(self.id)
+        with disk_faults():
+            kept.folder.parent.mkdir(mode=0o700, exist_ok=True)
+            for path in (*self.folder.rglob("*"), self.folder):
+                _sync(path)
+            self.folder.rename(kept.folder)
+            _sync(kept.folder.parent)
+            _sync(home())
+        return kept
+
+    def remove(self) -> None:
+        _remove(self.folder)
+
+
+def clear_incoming() -> None:
+    """Remove what a killed service had half received."""
+    _remove(_incoming())
+
+
+def stored_ids() -> list[str]:
+    return sorted(path.name for path in _stored().glob("*") if _ID.fullmatch(path.name))
+
+
+def is_uploaded(path: Path) -> bool:
+    """For a path without links."""
+    return any(path.is_relative_to(os.path.realpath(folder)) for folder in (_incoming(), _stored()))
+
+
+@contextmanager
+def disk_faults() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        fix = "ask the operator to check the disk that holds SPECTUNE_HOME"
+        raise SpectuneError(f"the server cannot store the upload ({error.strerror}); {fix}") from None
+
+
+def _incoming() -> Path:
+    return home() / "incoming"
+
+
+def _stored() -> Path:
+    return home() / "uploads"
+
+
+def _plain_name(name: str) -> str:
+    """No folder, no glob, no control character, and no leading dot, which a glob would skip."""
+    plain = re.sub(r"[^\w.,+=@() -]", "_", re.split(r"[/\\]", name)[-1])
+    return plain.encode()[-_MAX_NAME_BYTES:].decode(errors="ignore").lstrip(". ")
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _remove(folder: Path) -> None:
+    # Another thread may be removing it too, so only the outcome counts.
+    shutil.rmtree(folder, ignore_errors=True)
+    if os.path.exists(folder):
+        raise SpectuneError(f"cannot remove {folder}; check its permissions and its disk")
