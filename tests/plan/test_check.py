@@ -1,9 +1,12 @@
 """`spectune check`, and the same check at the start of `spectune run`."""
 
 import shlex
+from pathlib import Path
+
+import yaml
 
 from tests.contract.server import SIMULATOR
-from tests.plan.models import DRAFT, TARGET, write_model
+from tests.plan.models import DRAFT, TARGET, install_vllm, write_model
 from tests.support import UNBEATABLE, ngram
 
 
@@ -78,3 +81,13 @@ def test_run_skips_what_the_workers_version_or_the_models_refuse(workspace, clus
     assert result["trials"][1]["speculative_config"] == ngram(4) | {"prompt_lookup_min": 5, "prompt_lookup_max": 5}
     assert len(workspace.events("start")) == 2
     assert any(note.startswith("Skipped draft_model foreign k=2,4") for note in result["notes"])
+
+
+def test_an_engine_of_a_service_is_checked_as_on_a_cluster_and_not_run(workspace):
+    path = workspace.folder / workspace.study()
+    path.write_text(yaml.safe_dump(yaml.safe_load(path.read_text()) | {"engine": {"name": "h100", "gpus": 8}}))
+    workspace.env["PATH"] = f"{Path(install_vllm(workspace.folder / 'venv', '0.32.0')).parent}:{workspace.env['PATH']}"
+    checked = workspace.json("check", path)
+    assert (checked["engine_version"], checked["plan"]["refused"]) == (None, 0)
+    stderr = workspace.run("run", path, status=2).stderr
+    assert "engine.name: `h100` names an engine of a spectune service; send the study there with" in stderr

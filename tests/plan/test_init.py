@@ -32,6 +32,7 @@ def test_a_small_trace_gets_closed_loops_and_a_known_model_its_draft(workspace, 
         workspace.run("init", model, "--trace", EXAMPLE, "--starts", 6, "--minutes", 90)
         checked = workspace.json("check", "study.yaml")
     study = written(workspace)
+    assert "command" not in study["engine"]
     assert (study["name"], study["budget"]) == ("smollm2-360m-instruct", {"starts": 6, "minutes": 90})
     assert [(load["concurrency"], load["requests"]) for load in study["loads"]] == [(1, 10), (4, 10)]
     assert [entry.get("model", entry["method"]) for entry in study["search_space"]] == [draft, "ngram", "suffix"]

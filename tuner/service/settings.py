@@ -105,7 +105,7 @@ def read_settings(path: Path | None) -> Settings:
     if not isinstance(document.data, dict):
         raise document.error((), "the settings are a mapping with keys such as `engines` and `model_folders`")
     # A section whose lines are all commented out reads as null. Null `hub_models` would open the whole hub.
-    optional = Settings.model_fields.keys() - {"hub_models"}
+    optional = ("engines", "model_folders", "arguments", "config_keys", "node_groups")
     data = {key: value for key, value in document.data.items() if value is not None or key not in optional}
     try:
         settings = Settings.model_validate(data)
