@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.contract.server import SIMULATOR, Server
+from tests.postgres import Postgres
 from tests.support import ROOT, Workspace, chat, ngram
 from tuner.runner.cluster import embedded_environment
 
@@ -37,6 +38,12 @@ def cluster():
 def on_cluster(workspace, cluster):
     """Spares a study the start of its own Ray, which takes longer than the study."""
     workspace.env |= {"RAY_ADDRESS": cluster[0], **cluster[1]}
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres() as server:
+        yield server
 
 
 @pytest.fixture

@@ -1,12 +1,13 @@
-"""The token that guards whatever listens beyond loopback."""
+"""The token that guards the service, and a leaderboard that listens beyond loopback."""
 
 import contextlib
+import hashlib
 import hmac
 import ipaddress
 import os
 import secrets
 
-from tuner.errors import SpectuneError
+from tuner.errors import InputError, SpectuneError
 from tuner.home import home
 
 _VARIABLE = "SPECTUNE_TOKEN"
@@ -38,9 +39,23 @@ def token() -> str:
     return found
 
 
+def given_token() -> str:
+    """For a client, which must not make one up."""
+    if not os.environ.get(_VARIABLE, "").strip() and not os.path.exists(home() / "token"):
+        raise InputError(f"the service needs its token; set {_VARIABLE} to the one that its operator gives you")
+    if not ((found := token()).isascii() and found.isprintable()):
+        raise InputError(f"{token_place()} has characters that a header cannot carry; set it to the token alone")
+    return found
+
+
 def token_place() -> str:
     return _VARIABLE if os.environ.get(_VARIABLE, "").strip() else str(home() / "token")
 
 
 def is_token(given: str) -> bool:
-    return hmac.compare_digest(given.strip().encode(), token().encode())
+    return hmac.compare_digest(digest(given), digest(token()))
+
+
+def digest(text: str) -> bytes:
+    """Compared in place of a token, it does not even give away its length."""
+    return hashlib.sha256(text.strip().encode(errors="replace")).digest()

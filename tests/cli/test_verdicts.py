@@ -64,7 +64,7 @@ def test_each_broken_candidate_is_recorded_and_the_study_goes_on(workspace):
         (2, "failed", "not healthy after 5 s"),
         (3, "failed", "exited with status 0 during the load only"),
         (4, "disqualified", "failed 2 requests at only that the baseline served"),
-        (5, "disqualified", "left 3 requests unfinished"),
+        (5, "failed", "stalled in mid-stream during the load only: no token for"),
         (7, "disqualified", "lowers max_model_len from 32,768 to 512"),
     ):
         assert (trials[depth]["state"], trials[depth]["feasible"]) == (state, False)

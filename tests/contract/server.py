@@ -26,11 +26,11 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def eventually(condition, timeout_s=30):
+def eventually(condition, timeout_s=30, every_s=0.02):
     deadline = time.monotonic() + timeout_s
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
+        time.sleep(every_s)
     return value
 
 

@@ -20,7 +20,7 @@ from starlette.routing import Route
 
 from tuner.errors import InputError, SpectuneError
 from tuner.service import receiving, unpacked
-from tuner.service.uploads import TooLarge, Upload, clear_incoming, stored_ids
+from tuner.service.uploads import TooLarge, Upload, clear_incoming
 from tuner.workload.files.opening import find_files
 
 MIB = 2**20
@@ -247,10 +247,10 @@ def test_only_kept_uploads_outlive_a_restart(home):
         upload.new_file("study", 0, "s.yaml").write_text("x")
     stored = kept.keep()
     clear_incoming()
-    assert (stored_ids(), left.exists(), Upload.stored(kept.id).exists()) == ([kept.id], False, True)
+    assert (left.exists(), Upload.stored(kept.id).exists()) == (False, True)
     stored.remove()
     stored.remove()
-    assert stored_ids() == []
+    assert not Upload.stored(kept.id).exists()
 
 
 @pytest.mark.parametrize("id", ["", "..", "../" + "a" * 29, "a" * 32 + "\n"])

@@ -1,7 +1,6 @@
 """`ui` and `report`."""
 
 import os
-import socket
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -11,6 +10,7 @@ import typer
 from tuner.bundled import bundled
 from tuner.cli.options import Database, Name
 from tuner.errors import InputError
+from tuner.listening import require_free
 
 
 def ui(
@@ -27,11 +27,7 @@ def ui(
 
     # Fail here, not in the browser, if the database cannot be read.
     Store(db)
-    try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
-    except (OSError, ValueError) as error:
-        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
-        raise InputError(f"--port, --host: cannot listen on {port} at `{host}` ({cause}); choose another") from None
+    require_free(host, port)
     if not is_loopback(host):
         token()
         say(f"The page asks for the token in {token_place()}. It is plain HTTP, so put TLS in front of it.")

@@ -7,7 +7,20 @@ from typing import Annotated
 
 import typer
 
-from tuner.cli import capture, drift, estimate, leaderboard, planning, replay, results, rollout, run, schema, traces
+from tuner.cli import (
+    capture,
+    drift,
+    estimate,
+    leaderboard,
+    planning,
+    replay,
+    results,
+    rollout,
+    run,
+    schema,
+    service,
+    traces,
+)
 from tuner.cli.options import Database
 from tuner.errors import SpectuneError
 
@@ -23,11 +36,15 @@ app.command()(run.demo)
 app.command()(planning.init)
 app.command()(planning.check)
 app.command()(run.run)
+app.command()(service.serve)
+app.command()(service.submit)
 app.command("list")(results.list_studies)
 app.command()(results.status)
 app.command()(results.trials)
 app.command()(results.logs)
 app.command()(results.recommend)
+app.command()(service.cancel)
+app.command()(service.delete)
 app.command()(leaderboard.report)
 app.command()(leaderboard.ui)
 app.command()(rollout.guardrails)
@@ -60,6 +77,7 @@ def _before_any_command(
 ) -> None:
     if db:
         os.environ["SPECTUNE_DB"] = db
+        os.environ.pop("SPECTUNE_SERVER", None)
 
 
 def main() -> None:

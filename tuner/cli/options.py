@@ -1,9 +1,15 @@
 """Options and exit statuses that several commands share."""
 
 import math
-from typing import Annotated
+import os
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+from tuner.errors import InputError
+
+if TYPE_CHECKING:
+    from tuner.service.client import Client
 
 NO_ANSWER = 3
 
@@ -13,6 +19,22 @@ Database = Annotated[
     str | None,
     typer.Option("--db", metavar="URL", envvar="SPECTUNE_DB", help="The database. Default: SQLite in SPECTUNE_HOME."),
 ]
+Server = Annotated[
+    str | None, typer.Option("--server", metavar="URL", envvar="SPECTUNE_SERVER", help="A service's address.")
+]
+
+
+def client_for(server: str | None, db: str | None) -> "Client | None":
+    """None for a local database. A flag wins over a variable, and of two variables the server's."""
+    db_typed = db and db != os.environ.get("SPECTUNE_DB")
+    if not server or (db_typed and server == os.environ.get("SPECTUNE_SERVER")):
+        return None
+    if db_typed:
+        raise InputError("--db, --server: a service has its own database; give one of the two")
+
+    from tuner.service.client import Client
+
+    return Client(server)
 
 
 def positive(value: float | None) -> float | None:

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tuner.cli.options import NO_ANSWER, AsJson, Database, Name
-from tuner.errors import InputError
+from tuner.cli.options import NO_ANSWER, AsJson, Database, Name, Server, client_for
 
 if TYPE_CHECKING:
-    from tuner.study.results import Study, Trial
+    from tuner.service.client import Client
+    from tuner.store.reader import Store
 
 
 class Format(StrEnum):
@@ -20,31 +20,28 @@ class Format(StrEnum):
     k8s = "k8s"
 
 
-def list_studies(db: Database = None, as_json: AsJson = False) -> None:
+def list_studies(server: Server = None, db: Database = None, as_json: AsJson = False) -> None:
     """List studies, newest first."""
     from tuner.cli.output import print_json, print_table
     from tuner.report.documents import study_entry
     from tuner.report.leaderboard import study_row
-    from tuner.store.reader import Store
 
-    store = Store(db)
-    studies = [store.study(name) for name in store.names()]
+    studies = _source(server, db).studies()
     if as_json:
         print_json([study_entry(study) for study in studies])
     elif studies:
         print_table([study_row(study) for study in studies])
     else:
-        print("No studies yet. Start one with `spectune run study.yaml` or `spectune demo`.")
+        print("No studies yet. Start one with `spectune run`, `spectune submit` or `spectune demo`.")
 
 
-def status(name: Name, db: Database = None, as_json: AsJson = False) -> None:
+def status(name: Name, server: Server = None, db: Database = None, as_json: AsJson = False) -> None:
     """Show a study's progress or its result."""
     from tuner.cli.output import print_json
     from tuner.cli.views import print_study
     from tuner.report.documents import study_document
-    from tuner.store.reader import Store
 
-    study = Store(db).study(name)
+    study = _source(server, db).study(name)
     if as_json:
         print_json(study_document(study))
     else:
@@ -55,18 +52,18 @@ def trials(
     name: Name,
     trial: Annotated[int | None, typer.Option(metavar="N", help="Show one trial's metrics and segments.")] = None,
     as_csv: Annotated[bool, typer.Option("--csv", help="Write CSV: a row for each trial and load.")] = False,
+    server: Server = None,
     db: Database = None,
     as_json: AsJson = False,
 ) -> None:
     """Rank a study's trials, or show one in full."""
     from tuner.cli.output import print_json
     from tuner.cli.views import print_leaderboard, print_trial
-    from tuner.report.documents import trial_document
+    from tuner.report.documents import chosen_trials, trial_document
     from tuner.report.spreadsheet import trials_csv
-    from tuner.store.reader import Store
 
-    study = Store(db).study(name)
-    chosen = _chosen(study, trial)
+    study = _source(server, db).study(name)
+    chosen = chosen_trials(study, trial)
     if as_json:
         print_json([trial_document(study, each) for each in chosen])
     elif as_csv:
@@ -80,20 +77,19 @@ def trials(
 def logs(
     name: Name,
     trial: Annotated[int | None, typer.Option(metavar="N", help="Only this trial's log.")] = None,
+    server: Server = None,
     db: Database = None,
     as_json: AsJson = False,
 ) -> None:
     """Print the engine's log of each trial."""
     from tuner.cli.output import plain, print_json
+    from tuner.report.documents import chosen_trials, log_document
     from tuner.report.leaderboard import trial_heading
-    from tuner.store.reader import Store
 
-    store = Store(db)
-    found = [(each, store.log(name, each.number)) for each in _chosen(store.study(name), trial)]
+    store = _source(server, db)
+    found = [(each, store.log(name, each.number)) for each in chosen_trials(store.study(name), trial)]
     if as_json:
-        print_json(
-            [{"number": each.number, "state": each.state, "reason": each.reason, "log": log} for each, log in found]
-        )
+        print_json([log_document(each, log) for each, log in found])
         return
     for each, log in found:
         print(plain(f"==> {trial_heading(each)}\n{log.rstrip()}\n"))
@@ -108,6 +104,7 @@ def recommend(
             help="The bare config (null for leave_off), a vllm serve command, vLLM's config file, or a container.",
         ),
     ] = Format.json,
+    server: Server = None,
     db: Database = None,
     as_json: AsJson = False,
 ) -> None:
@@ -117,10 +114,9 @@ def recommend(
     from tuner.report.caveats import study_caveats
     from tuner.report.documents import study_document
     from tuner.report.leaderboard import summary
-    from tuner.store.reader import Store
     from tuner.study.wording import measured_on
 
-    study = Store(db).study(name)
+    study = _source(server, db).study(name)
     for caveat in study_caveats(study):
         say(f"Note: {caveat}")
     say(summary(study))
@@ -133,9 +129,10 @@ def recommend(
     raise typer.Exit(0 if study.answered else NO_ANSWER)
 
 
-def _chosen(study: "Study", number: int | None) -> list["Trial"]:
-    if number is None:
-        return study.trials
-    if not 0 <= number < len(study.trials):
-        raise InputError(f"--trial: `{study.spec.name}` has no trial {number}; `spectune trials` lists them")
-    return [study.trials[number]]
+def _source(server: str | None, db: str | None) -> "Client | Store":
+    if client := client_for(server, db):
+        return client
+
+    from tuner.store.reader import Store
+
+    return Store(db)

@@ -2,11 +2,14 @@
 
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tuner.cli.options import NO_ANSWER, AsJson, Database
+
+if TYPE_CHECKING:
+    from tuner.study.results import Study
 
 RayAddress = Annotated[
     str | None,
@@ -32,10 +35,7 @@ def run(
     plan = prepare(study, on_cluster=cluster is not None, ask_engine=False)
     plan.require_candidates()
 
-    from tuner.cli.output import print_json, say
     from tuner.cli.progress import StudyProgress
-    from tuner.cli.views import print_study
-    from tuner.report.documents import study_document
     from tuner.runner.study import run_study
     from tuner.store.reader import Store
 
@@ -47,13 +47,23 @@ def run(
         raise typer.Exit(130) from None
     finally:
         progress.clear()
+    show_result(result, as_json)
+
+
+def show_result(result: "Study", as_json: bool, where: str = "") -> None:
+    """Ends the command with the study's exit status. `where` has the flags that find it."""
+    from tuner.cli.output import print_json, say
+    from tuner.cli.views import print_study
+    from tuner.report.documents import study_document
+
     if as_json:
         print_json(study_document(result))
     else:
         say("")
         print_study(result)
     if result.state == "failed":
-        say(f"error: {result.reason}. See: spectune logs {plan.spec.name} --trial {result.trials[-1].number}")
+        logs = f" See: spectune logs {result.spec.name} --trial {len(result.trials) - 1} {where}"
+        say(f"error: {result.reason}.{logs.rstrip() if result.trials else ''}")
         raise typer.Exit(1)
     raise typer.Exit(0 if result.answered else NO_ANSWER)
 

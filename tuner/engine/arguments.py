@@ -14,6 +14,7 @@ from tuner.study.space import SpeculativeConfig
 PER_REQUEST_FLAG = "--per-request-spec-decode-metrics"
 
 _QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+_NOT_INHERITED = ("PYTHONDONTWRITEBYTECODE", "SPECTUNE_TOKEN", "SPECTUNE_DB", "PGPASSWORD")
 _CHOSEN = "spectune sets the speculative config for each trial; move it to `search_space`"
 _LOOPBACK = "spectune runs each trial over plain HTTP on a free loopback port; remove it"
 _RESERVED = {
@@ -76,5 +77,5 @@ def offers_per_request_acceptance(version: str | None) -> bool:
 
 def engine_environment(base: Mapping[str, str], engine: Engine) -> dict[str, str]:
     # Without bytecode every start compiles vLLM again. Bus order makes CUDA's GPU numbers the same as NVML's.
-    inherited = {key: value for key, value in base.items() if key != "PYTHONDONTWRITEBYTECODE"}
+    inherited = {key: value for key, value in base.items() if key not in _NOT_INHERITED}
     return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", **inherited, "PYTHONUNBUFFERED": "1", **_QUIET, **engine.env}

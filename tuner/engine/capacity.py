@@ -12,7 +12,6 @@ GIB = 2**30
 _GPU_GIB = {
     "T4": 15, "L4": 22, "A10G": 22, "A100-40G": 40, "L40S": 45, "A100-80G": 80, "H100": 79, "H200": 140, "B200": 179,
 }  # fmt: skip
-_DEFAULT_UTILIZATION = 0.92
 _ACTIVATIONS_GIB = 2
 
 
@@ -48,7 +47,7 @@ def memory_budget(
             return MemoryBudget(size * GIB * gpus, False, "VLLM_CPU_KVCACHE_SPACE")
     if not (size := gpu_bytes or _GPU_GIB.get(accelerator or "", 0) * GIB):
         return None
-    share = deployment.share("--gpu-memory-utilization") or _DEFAULT_UTILIZATION
+    share = deployment.memory_utilization
     basis = (
         f"{share:.0%} of {gpus} x {size / GIB:.0f} GiB, less weights and {_ACTIVATIONS_GIB} GiB a GPU for activations"
     )

@@ -13,6 +13,7 @@ from tuner.engine.arguments import flag_value, tensor_parallel_size
 from tuner.study.document import read_document
 from tuner.study.secrets import flag_name
 
+_DEFAULT_UTILIZATION = 0.92
 # These have no `--no-` form.
 _ON_ONLY = ("disable-log-stats", "aggregate-engine-logging", "headless", "grpc")
 
@@ -40,6 +41,10 @@ class Deployment:
     @property
     def kv_cache_dtype(self) -> str:
         return flag_value(self.args, "--kv-cache-dtype") or "auto"
+
+    @property
+    def memory_utilization(self) -> float:
+        return self.share("--gpu-memory-utilization") or _DEFAULT_UTILIZATION
 
     @property
     def tensor_parallel(self) -> int:

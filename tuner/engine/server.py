@@ -1,7 +1,6 @@
 """One vLLM server: start it, wait for it, watch it, and stop all of it."""
 
 import contextlib
-import socket
 import subprocess
 import time
 from collections.abc import Callable
@@ -9,9 +8,11 @@ from collections.abc import Callable
 from tuner.engine.api import Api
 from tuner.engine.arguments import flag_value, serve_arguments
 from tuner.engine.hub import ModelCache
+from tuner.engine.installation import installed_version, is_simulator
 from tuner.engine.logs import cause_in
 from tuner.engine.machine import Machine
 from tuner.engine.memory import MemoryPeak
+from tuner.engine.ports import Port
 from tuner.engine.process import Supervised
 from tuner.errors import SpectuneError
 from tuner.study.schema import Engine
@@ -33,14 +34,14 @@ class Server:
     def __init__(
         self, machine: Machine, engine: Engine, model: str, config: SpeculativeConfig | None, extra_args: list[str]
     ) -> None:
-        self._engine = engine
+        self._engine, self._machine = engine, machine
         self._models = [model, *([config["model"]] if config and "model" in config else [])]
         self.cache = ModelCache(machine.environment, engine.args)
-        port = _free_port()
+        self._port = Port()
         api_key = flag_value(engine.args, "--api-key") or machine.environment.get("VLLM_API_KEY")
-        self.api = Api(f"http://127.0.0.1:{port}", api_key)
+        self.api = Api(f"http://127.0.0.1:{self._port.number}", api_key)
         command = [*engine.command, *serve_arguments(model, engine.args, config), *extra_args]
-        command += ["--host", "127.0.0.1", "--port", str(port)]
+        command += ["--host", "127.0.0.1", "--port", str(self._port.number)]
         self._program = Supervised(command, machine.environment, machine.folder)
         self.memory = MemoryPeak(self._program.tree, machine.gpus)
 
@@ -60,6 +61,14 @@ class Server:
                 raise EngineFailure(f"not healthy after {self._engine.start_timeout_s:g} s (`engine.start_timeout_s`)")
             on_phase("downloading" if downloading else "starting")
             time.sleep(_POLL_S)
+        self._require_own_port()
+
+    def _require_own_port(self) -> None:
+        """Another server's figures must never pass for ours. An engine in a container has no listener in its tree."""
+        listeners, command = self._port.listeners(), self._engine.command
+        ours = listeners & {process.pid for process in self._program.tree.members()}
+        if listeners - ours and (ours or is_simulator(command) or installed_version(self._machine, command)):
+            raise EngineFailure(f"another server answers on port {self._port.number}: address already in use")
 
     def check(self, when: str) -> None:
         """Sample memory, and raise if the engine has exited: with any status, since a crash can end in 0."""
@@ -82,9 +91,4 @@ class Server:
 
     def stop(self) -> None:
         self._program.stop()
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+        self._port.release()

@@ -10,7 +10,7 @@ import msgspec
 from aiohttp.http import HttpProcessingError
 
 from tuner.replay.answer import Answer
-from tuner.replay.protocol import Job
+from tuner.replay.protocol import Job, Report
 from tuner.replay.refusal import classify, error_in
 from tuner.replay.tap import read_stamped
 from tuner.study.timing import Timing
@@ -35,8 +35,8 @@ def open_session(api_key: str | None) -> aiohttp.ClientSession:
 
 
 class Client:
-    def __init__(self, session: aiohttp.ClientSession, job: Job, origin: float, answers: dict[int, str]) -> None:
-        self._answers = answers
+    def __init__(self, session: aiohttp.ClientSession, job: Job, origin: float, report: Report) -> None:
+        self._report = report
         self._session = session
         self._job = job
         self._origin = origin
@@ -63,6 +63,8 @@ class Client:
             # A connection's own time-out carries an errno; ours does not.
             if type(error) is TimeoutError and error.errno is None:
                 timing.error = "not finished in time"
+                if answer.last_token_s is not None:
+                    self._report.cut_token_s = max(self._report.cut_token_s or 0.0, answer.last_token_s - self._origin)
             else:
                 timing.outcome, timing.error = classify(f"{type(error).__name__}: {error}", None, body)
         else:
@@ -74,7 +76,7 @@ class Client:
         if timing.outcome == "completed" and timing.first_token_s is None:
             timing.first_token_s = timing.last_token_s = timing.end_s
         if timing.outcome == "completed" and self._job.keep_answers:
-            self._answers[send.position] = answer.text
+            self._report.answers[send.position] = answer.text
         return timing
 
     async def _stream(self, send: Send, payload: bytes, answer: Answer) -> int | None:

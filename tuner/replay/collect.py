@@ -19,6 +19,7 @@ class Replayed:
     processes: int = 1
     full_s: float = 0.0
     idle_s: float | None = None
+    cut_token_s: float | None = None
     stride: int = 1
     """Per-chunk figures come from one request in this many."""
     over_limit: set[int] = field(default_factory=set)
@@ -28,6 +29,8 @@ class Replayed:
         self.full_s = max(self.full_s, report.full_s or 0.0)
         if report.idle_s is not None:
             self.idle_s = report.idle_s if self.idle_s is None else min(self.idle_s, report.idle_s)
+        if report.cut_token_s is not None:
+            self.cut_token_s = max(self.cut_token_s or 0.0, report.cut_token_s)
         self.timings += report.timings
         self.answers |= report.answers
         self.over_limit.update(each.position for each in report.timings if not within_limits(each, self.limits))

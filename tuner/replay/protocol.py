@@ -35,6 +35,8 @@ class Report(Struct):
     """When the last stream of a closed loop started."""
     idle_s: float | None = None
     """When the first stream of a closed loop found nothing more to send."""
+    cut_token_s: float | None = None
+    """The last token of the answers that ran out of time."""
     last: bool = False
 
 

@@ -1,4 +1,4 @@
-"""Whether a server kept up with an open loop."""
+"""Whether a server kept up with its load."""
 
 from statistics import median
 
@@ -34,6 +34,14 @@ def saturated(plan: LoadPlan, timings: list[Timing]) -> bool:
     )
     queue_grew = late_wait_s > max(_GROWTH * early_wait_s, early_wait_s + _QUEUE_GROWTH_S)
     return queue_grew or late_s > max(_GROWTH * early_s, early_s + _OVERLOAD * (late_at - early_at))
+
+
+def stalled_s(timings: list[Timing], cut_token_s: float | None) -> float | None:
+    """If answers ran out of time in mid-stream: for how long the server had sent no token to anyone."""
+    if cut_token_s is None:
+        return None
+    last_token_s = max(cut_token_s, *(timing.last_token_s or 0.0 for timing in timings))
+    return max(0.0, max(timing.end_s for timing in timings if timing.outcome == "timeout") - last_token_s)
 
 
 def delayed_turns(plan: LoadPlan, timings: list[Timing]) -> int:

@@ -32,7 +32,7 @@ async def _serve() -> None:
         gc.freeze()
         writer.write(framed(report))
         origin = msgspec.msgpack.decode(await _receive(reader), type=float)
-        client = Client(session, job, origin, report.answers)
+        client = Client(session, job, origin, report)
         load = asyncio.create_task(
             ClosedLoop(client, job.plan, report).run() if job.plan.concurrency else open_loop(client, job.plan, report)
         )

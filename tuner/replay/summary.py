@@ -6,7 +6,7 @@ import numpy as np
 
 from tuner.replay.collect import Replayed
 from tuner.replay.rates import duration_s, peak_in_flight, steady_seconds, unsaturated_seconds
-from tuner.replay.saturation import MIN_REQUESTS, delayed_turns, saturated
+from tuner.replay.saturation import MIN_REQUESTS, delayed_turns, saturated, stalled_s
 from tuner.replay.segments import Lengths, by_segment
 from tuner.study.latency import PER_CHUNK, samples_ms, statistics
 from tuner.study.metrics import LATENCIES, LATENCY_METRICS, STATISTICS
@@ -67,6 +67,7 @@ def _figures(timings: list[Timing], seconds: float, replayed: Replayed) -> Metri
         "completed": len(completed),
         "failed": failed,
         "timeouts": sum(timing.outcome == "timeout" for timing in timings),
+        "stalled_s": stalled_s(timings, replayed.cut_token_s),
         "error_rate": failed / len(timings) if timings else None,
         "output_tokens": output_tokens,
         "requests_per_s": len(completed) / seconds,

@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from tuner.errors import InputError
 from tuner.report.caveats import load_caveats, study_caveats
 from tuner.report.explanation import explain
 from tuner.report.leaderboard import summary
@@ -70,6 +71,18 @@ def trial_document(study: Study, trial: Trial) -> dict[str, Any]:
         "loads": {name: load.metrics for name, load in trial.loads.items()},
         "segments": {name: load.segments for name, load in trial.loads.items()},
     }
+
+
+def log_document(trial: Trial, log: str) -> dict[str, Any]:
+    return {"number": trial.number, "state": trial.state, "reason": trial.reason, "log": log}
+
+
+def chosen_trials(study: Study, number: int | None) -> list[Trial]:
+    if number is None:
+        return study.trials
+    if not 0 <= number < len(study.trials):
+        raise InputError(f"--trial: `{study.spec.name}` has no trial {number}; `spectune trials` lists them")
+    return [study.trials[number]]
 
 
 def replay_document(load: LoadResult, trace_requests: int, simulated: bool) -> dict[str, Any]:

@@ -82,8 +82,11 @@ def summary(study: Study) -> str:
         text = f"Running: {progress_text(study.progress)}." if study.progress else "Running."
     elif study.state == "failed":
         text = f"The study stopped: {study.reason}."
+    elif study.state == "queued":
+        text = f"The study is queued, with {finished}. It starts when a worker is free."
     else:
-        text = f"The study is {study.state}, with {finished}. Run its study file again to go on."
+        again = "Submit" if study.upload else "Run"
+        text = f"The study is {study.state}, with {finished}. {again} its study file again to go on."
     return f"[simulated] {text}" if study.simulated else text
 
 
@@ -91,6 +94,8 @@ def progress_text(progress: Progress) -> str:
     text = f"[{progress.trial + 1}/{progress.trials}] trial {progress.trial}, {progress.config}: {progress.phase}"
     if progress.total is not None:
         text += f", {progress.done}/{progress.total} requests"
+    if progress.running > 1:
+        text += f", beside {counted(progress.running - 1, 'other trial')}"
     if (seconds := progress.seconds_left) is not None:
         text += f", about {seconds / 60:.0f} min left" if seconds >= 90 else f", about {seconds:.0f} s left"
     return text
@@ -98,7 +103,8 @@ def progress_text(progress: Progress) -> str:
 
 def setup_text(study: Study) -> str:
     setup = study.setup
-    hardware = setup["hardware"]
+    if (hardware := setup["hardware"]) is None:
+        return f"{setup['model']}, not started yet"
     machine = " + ".join(hardware["gpus"]) or f"{hardware['cores']} cores of {hardware['cpu']}"
     return f"{setup['model']}, vLLM {setup['engine_version'] or 'of unknown version'}, {machine}"
 

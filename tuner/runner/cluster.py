@@ -20,6 +20,9 @@ _ALWAYS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
 # Despite its name this works everywhere. Without it Ray finds its address by a connection to a public DNS server,
 # and then listens on that address.
 _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+# Ray would start an idle worker for every core.
+_LEAN = {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
+_LEAN |= {"RAY_worker_niceness": "0", "RAY_enable_metrics_collection": "0"}
 # Ray's sockets lie some 70 characters below its folder, and a socket's path holds 107.
 _MAX_TEMP_PATH = 12
 
@@ -29,7 +32,7 @@ def embedded_environment(folder: Path) -> dict[str, str]:
     # A head asks the cloud providers' metadata services where it runs, unless this file is in its HOME.
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
     private = {"HOME": str(folder), "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    return {**_ALWAYS, **_LOOPBACK, **private, "RAY_worker_niceness": "0", "RAY_enable_metrics_collection": "0"}
+    return {**_ALWAYS, **_LOOPBACK, **private, **_LEAN}
 
 
 @contextlib.contextmanager
@@ -40,13 +43,18 @@ def connected(address: str | None) -> Iterator[None]:
             host = address.rpartition("://")[2].rpartition(":")[0]
             variables = _ALWAYS | (_LOOPBACK if host in ("localhost", "[::1]") or host.startswith("127.") else {})
             options: dict[str, Any] = {}
+            folder = None
         else:
             parent = None if len(tempfile.gettempdir()) <= _MAX_TEMP_PATH else "/tmp"
             folder = stack.enter_context(
                 tempfile.TemporaryDirectory("", "spectune-", parent, ignore_cleanup_errors=True)
             )
             variables = embedded_environment(Path(folder))
-            options = {"_temp_dir": folder, "include_dashboard": False, "num_cpus": 1, "object_store_memory": 2**28}
+            options = {"_temp_dir": folder, "include_dashboard": False, "object_store_memory": 2**28}
+        # Only Ray's own processes get the private HOME: spectune's state and the model cache are in the real one.
+        private_home = {"HOME": variables.pop("HOME")} if folder else {}
+        starting = stack.enter_context(contextlib.ExitStack())
+        starting.enter_context(_environment(private_home))
         stack.enter_context(_environment(variables | {"RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1"}))
         import ray
 
@@ -60,11 +68,12 @@ def connected(address: str | None) -> Iterator[None]:
         except Exception as error:
             what = f"cannot connect to Ray at {address}" if address else "Ray did not start"
             raise SpectuneError(f"{what}: {str(error).strip().splitlines()[0]}") from None
-        # If this process is killed, Ray's agents would linger for a minute.
+        starting.close()
+        # If this process is killed, Ray's agents would linger for a minute, and its folder for ever.
         for child in psutil.Process().children():
             with contextlib.suppress(psutil.Error):
                 if child.name() == "raylet":
-                    watchdogs.callback(Watchdog(child.pid, marker=secrets.token_hex()).dismiss)
+                    watchdogs.callback(Watchdog(child.pid, secrets.token_hex(), folder).dismiss)
         yield
 
 

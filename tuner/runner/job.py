@@ -2,26 +2,49 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Literal, Protocol
 
 from tuner.engine.machine import Machine
+from tuner.engine.vacancy import Vacancy
 from tuner.search.fidelity import Score
 from tuner.study.answers import Answer, Differing
-from tuner.study.results import Trial
+from tuner.study.results import Progress, Trial
 from tuner.study.schema import StudySpec
 from tuner.study.space import SpeculativeConfig
 from tuner.workload.request import LoadPlan
 from tuner.workload.spool import Spool
 
 
+class Observer(Protocol):
+    def say(self, message: str) -> None: ...
+    def progress(self, progress: Progress) -> None: ...
+    def finished(self, trial: Trial) -> None: ...
+
+
+@dataclass(frozen=True)
+class Work:
+    """All that a worker needs of a study, so that nodes need no shared folder."""
+
+    spec: StudySpec
+    loads: dict[str, LoadPlan]
+    confirmation: dict[str, LoadPlan]
+    bodies: bytes
+    memory_utilization: float
+    folder: str | None
+    """None for a submitted study, which has no files beside it."""
+    environment: dict[str, str] | None
+
+
 @dataclass(frozen=True)
 class Job:
-    """What all trials of a study share."""
+    """What a worker's trials share."""
 
     spec: StudySpec
     loads: dict[str, LoadPlan]
     confirmation: dict[str, LoadPlan]
     bodies: Spool
     machine: Machine
+    vacancy: Vacancy
     engine_version: str | None
 
 
@@ -52,3 +75,5 @@ class Outcome:
     log: str = ""
     answers: list[Answer] = field(default_factory=list)
     scores: dict[int, list[Score]] = field(default_factory=dict)
+    fault: Literal["node", "gpus"] | None = None
+    """What interrupted the trial, which is to be tried elsewhere."""

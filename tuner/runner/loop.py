@@ -1,143 +1,146 @@
-"""A study's trials: measure the baseline, then choose, run and record until the search and its confirmation end."""
+"""Hand a study's trials to its workers until there are no more. Import it only once `cluster.connected` holds."""
 
-import functools
-from typing import TYPE_CHECKING, Any, Protocol
+import contextlib
+import math
+import time
+from collections import Counter
+from dataclasses import dataclass
 
-from tuner.engine.versions import release_of
+from msgspec.structs import replace
+
 from tuner.errors import SpectuneError
-from tuner.plan.prepare import Plan
-from tuner.runner.earlier import carry_over
-from tuner.runner.job import Order, Outcome, Phase
+from tuner.runner.heartbeat import Heartbeat
+from tuner.runner.job import Observer, Outcome
+from tuner.runner.ledger import Ledger
+from tuner.runner.pool import Pool
+from tuner.runner.remote import RemoteWorker, WorkerLost, wait_for_any
 from tuner.runner.time_left import TimeLeft
 from tuner.search.budget import CONFIRMATION_STARTS, typical_duration_s
-from tuner.search.carry_over import CarryOver
-from tuner.search.course import Course, Step
-from tuner.search.optimizer import Optimizer, strategy_of
-from tuner.search.ranking import judge
-from tuner.search.verdict import baseline_problem, decide
-from tuner.store.answers import AnswerFiles
-from tuner.store.reader import Store
-from tuner.store.writer import StudyWriter
-from tuner.study.answers import differing, greedy_match_rate
-from tuner.study.configs import LOOKUP_METHODS
-from tuner.study.results import Fidelity, Progress, Study, Trial, baseline_of
+from tuner.search.course import Step
+from tuner.study.results import Progress
+from tuner.study.schema import StudySpec
+from tuner.study.space import config_key
 from tuner.study.wording import trial_label
 
-if TYPE_CHECKING:
-    from tuner.runner.remote import RemoteWorker
+_CANCEL_S = 8
+# A config that takes its worker down every time must not be retried for ever.
+_MAX_LOSSES = 5
 
 
-class Observer(Protocol):
-    def say(self, message: str) -> None: ...
-    def progress(self, progress: Progress) -> None: ...
-    def finished(self, trial: Trial) -> None: ...
-
-
-class _Stopped(SpectuneError):
-    """No further trial could be compared with a baseline."""
+@dataclass(frozen=True)
+class _Running:
+    step: Step
+    clock: TimeLeft
 
 
 class Loop:
-    def __init__(
-        self,
-        plan: Plan,
-        setup: dict[str, Any],
-        store: Store,
-        worker: "RemoteWorker",
-        observer: Observer,
-        earlier: Study | None,
-    ):
-        self._spec, self._setup, self._worker, self._observer = plan.spec, setup, worker, observer
-        self._writer = StudyWriter(store, plan.spec, setup, plan.notes)
-        study = store.study(plan.spec.name)
-        self._trials = [store.with_timings(study, trial) for trial in study.trials]
-        self._files, self._earlier = AnswerFiles(study), earlier
-        self._carried: CarryOver | None = None
-        schedulable = release_of(setup["engine_version"]).schedulable
-        self._sampler, self._guide = strategy_of(plan.spec, plan.branches, schedulable)
+    def __init__(self, spec: StudySpec, ledger: Ledger, pool: Pool, heartbeat: Heartbeat, observer: Observer) -> None:
+        self._spec, self._ledger, self._pool, self._heartbeat, self._observer = spec, ledger, pool, heartbeat, observer
+        self._running: dict[RemoteWorker, _Running] = {}
+        self._latest: RemoteWorker | None = None
+        self._losses: Counter[str] = Counter()
 
     def run(self) -> None:
         try:
-            self._baseline()
-            if not baseline_problem(self._spec, self._trials):
-                self._search()
-        except _Stopped as error:
-            self._writer.close("failed", reason=str(error))
-        except Exception as error:
-            self._writer.close("failed", reason=str(error).partition("\n")[0])
-            raise
+            # Asked before there is a worker, so that a study that has ended waits for none.
+            while step := self._ledger.next_step():
+                self._start(step, self._worker_for(step))
+                self._run_side_by_side()
         except BaseException:
-            self._writer.close("interrupted")
+            self._wind_down()
             raise
-        else:
-            verdict = self._carried.verdict(self._spec, self._trials) if self._carried else None
-            verdict = verdict or decide(self._spec, self._trials, self._sampler.pending(self._trials))
-            self._writer.close("finished", verdict=verdict)
 
-    def _baseline(self) -> None:
-        if not baseline_of(self._trials):
-            more = min(self._sampler.likely_more([]) + CONFIRMATION_STARTS, self._spec.budget.starts - 1)
-            self._run(Step(Trial(len(self._trials), "baseline", None), more=more), None)
-            return
-        self._observer.say(f"Going on with {self._spec.name} from trial {len(self._trials)}.")
+    def _worker_for(self, step: Step) -> RemoteWorker:
+        # A confirmation is measured on the same GPUs as its baseline.
+        if step.trial.role == "confirmation" and step.baseline and self._latest:
+            return self._latest
+        if self._latest:
+            self._pool.give_way()
+        while not (idle := self._pool.having("idle")):
+            number, label = step.trial.number, trial_label(step.trial)
+            self._show(Progress(number, number + 1 + step.more, label, "waiting for a worker", running=0))
+            self._pool.tend(1)
+            self._pool.wait()
+        return idle[0]
 
-    def _search(self) -> None:
-        # Only the baseline's start has completed the set-up.
-        if self._earlier:
-            self._carried, note = carry_over(self._earlier, self._spec, self._setup)
-            self._sampler.first = self._carried.configs
-            self._observer.say(note)
-        optimizer = Optimizer(self._spec, self._sampler, self._writer.optuna_storage(), self._trials)
-        course = Course(self._spec, optimizer, self._trials, self._carried)
-        while step := course.next_step():
-            self._run(step, course)
-            optimizer.tell(self._trials[-1])
+    def _run_side_by_side(self) -> None:
+        room = self._room()
+        while self._running:
+            while room and (idle := self._pool.having("idle")) and (step := self._ledger.next_step()):
+                self._start(step, idle[0])
+                room = self._room()
+            self._show(self._progress())
+            self._pool.tend(len(self._running) + room)
+            self._pool.wait()
+            if ended := [worker for worker in self._running if worker.ready()]:
+                for worker in ended:
+                    self._end(worker)
+                room = self._room()
+                if self._running:
+                    self._pool.give_way()
 
-    def _run(self, step: Step, course: Course | None) -> None:
-        trial, order = step.trial, self._order(step)
-        self._writer.start_trial(trial)
+    def _room(self) -> int:
+        room, most = self._ledger.room(), self._spec.budget.parallel
+        return min(room, most - len(self._running)) if most else room
+
+    def _start(self, step: Step, worker: RemoteWorker) -> None:
         loads_s = sum(load.duration_s for load in self._spec.loads)
-        clock = TimeLeft(typical_duration_s(self._trials), step.more, loads_s)
-        planned, label = trial.number + 1 + step.more, trial_label(trial)
+        worker.start(self._ledger.start(step))
+        self._running[worker] = _Running(step, TimeLeft(typical_duration_s(self._ledger.trials), loads_s))
+        self._latest = worker
 
-        def on_phase(phase: Phase, log: str | None) -> None:
-            progress = Progress(trial.number, planned, label, phase.name, phase.done, phase.total, clock.left_s(phase))
-            self._observer.progress(progress)
-            if log is not None:
-                self._writer.heartbeat(progress, log)
-
-        on_phase(Phase("starting"), "")
-        self._worker.run(order, on_phase, lambda outcome: self._record(step, outcome, course))
-        trial = self._trials[-1]
-        if trial.state == "interrupted":
-            raise _Stopped(trial.reason)
-        if trial.state == "failed" and trial.speculative_config is None:
-            raise _Stopped(f"the baseline failed: {trial.reason}")
-
-    def _order(self, step: Step) -> Order:
-        order, first = Order(step.trial, step.baseline), baseline_of(self._trials)
-        if self._guide and step.trial.role == "baseline":
-            order.lookups = [each for each in self._sampler.space.configs.values() if each["method"] in LOOKUP_METHODS]
-        if self._guide and step.trial.role == "search":
-            order.hopeless = functools.partial(self._guide.hopeless, self._trials)
-        if first and step.to_score and (theirs := self._files.read(first.number)):
-            found = {number: self._files.read(number) for number in step.to_score}
-            order.to_score = {number: differing(ours, theirs) for number, ours in found.items() if ours}
-        return order
-
-    def _record(self, step: Step, outcome: Outcome, course: Course | None) -> None:
-        trial, rejudged = outcome.trial, []
-        if course:
-            rejudged = course.judge(step, trial, outcome.scores)
+    def _end(self, worker: RemoteWorker) -> None:
+        step, lost = self._running[worker].step, False
+        try:
+            outcome: Outcome = worker.result()
+        except SpectuneError as error:
+            outcome, lost = self._without_result(worker, error), True
+        for trial in self._ledger.record(step, outcome):
+            self._observer.finished(trial)
+        del self._running[worker]
+        trial = outcome.trial
+        if lost:
+            self._pool.lost(worker)
+        elif outcome.fault == "node":
+            self._pool.unfit(worker, SpectuneError(trial.reason))
+        elif outcome.fault == "gpus":
+            worker.wait_for_gpus()
         else:
-            self._setup |= {key: trial.server.get(key) for key in ("model_revision", "tokenized", "kv_cache_dtype")}
-            if trial.state == "complete":
-                judge(self._spec, trial, trial)
-        if trial.state in ("complete", "pruned"):
-            self._files.write(trial.number, outcome.answers)
-        if trial.loads and step.baseline and (theirs := self._files.read(step.baseline.number)):
-            trial.fidelity = Fidelity(greedy_match_rate(outcome.answers, theirs))
-        self._writer.finish_trial(trial, outcome.log, self._setup, rejudged)
-        self._trials.append(trial)
-        for each in [trial, *(each for each in rejudged if each.state == "disqualified")]:
-            self._observer.finished(each)
+            worker.rest()
+        if trial.state == "failed" and trial.speculative_config is None:
+            raise SpectuneError(f"the baseline failed: {trial.reason}")
+
+    def _without_result(self, worker: RemoteWorker, error: SpectuneError) -> Outcome:
+        trial = replace(self._running[worker].step.trial, state="interrupted", reason=str(error).rstrip("."))
+        self._losses[key := config_key(trial.speculative_config)] += 1
+        if isinstance(error, WorkerLost) and error.out_of_memory:
+            trial.state, trial.feasible = "failed", False
+        elif self._losses[key] >= _MAX_LOSSES:
+            trial.state, trial.feasible, trial.reason = "failed", False, f"in {_MAX_LOSSES} starts, {trial.reason}"
+        trial.duration_s = time.monotonic() - worker.since
+        return Outcome(trial, worker.log)
+
+    def _wind_down(self) -> None:
+        """Wait for the engines to stop, so that nothing outlives the command, and keep what had finished."""
+        for worker in self._running:
+            worker.cancel()
+        deadline, left = time.monotonic() + _CANCEL_S, list(self._running)
+        while left and time.monotonic() < deadline:
+            wait_for_any(left, 0.2)
+            for worker in [worker for worker in left if worker.ready()]:
+                left.remove(worker)
+                with contextlib.suppress(SpectuneError):
+                    for trial in self._ledger.record(self._running[worker].step, worker.result()):
+                        self._observer.finished(trial)
+
+    def _progress(self) -> Progress:
+        (worker, oldest), newest = next(iter(self._running.items())), list(self._running.values())[-1]
+        trial, phase, more, width = oldest.step.trial, worker.phase, newest.step.more, len(self._running)
+        alone = min(more, CONFIRMATION_STARTS)
+        left_s = oldest.clock.left_s(phase, alone + math.ceil((more - alone) / width))
+        planned = len(self._ledger.trials) + more
+        return Progress(trial.number, planned, trial_label(trial), phase.name, phase.done, phase.total, left_s, width)
+
+    def _show(self, progress: Progress) -> None:
+        self._observer.progress(progress)
+        self._heartbeat.show(progress, {each.step.trial.number: worker.log for worker, each in self._running.items()})

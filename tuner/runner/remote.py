@@ -1,88 +1,117 @@
-"""The driver's side of a worker. Import it only once `cluster.connected` holds, since it imports Ray."""
+"""The driver's side of one worker. Import it only once `cluster.connected` holds, since it imports Ray."""
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Collection
+from typing import Any, Literal
 
 import ray
-from ray.exceptions import GetTimeoutError, RayError, RayTaskError
+from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 
 from tuner.errors import SpectuneError
-from tuner.plan.prepare import Plan
-from tuner.runner.job import Order, Outcome, Phase
-from tuner.runner.placement import gpus_per_trial, reservation
+from tuner.runner.job import Order, Phase
+from tuner.runner.placement import Reservation
 from tuner.runner.worker import Worker
 from tuner.store.lease import HEARTBEAT_S
-from tuner.study.document import PlacedError
 
-_POLL_S = 0.5
-_CANCEL_S = 8
+State = Literal["requested", "setting_up", "idle", "running", "gpus_occupied"]
+
+_STATUS_EVERY_S = 0.5
+_SILENT_S = 120
+_Actor: Any = ray.remote(Worker)
+
+
+class WorkerLost(SpectuneError):
+    def __init__(self, cause: str, *, out_of_memory: bool = False) -> None:
+        super().__init__(f"the Ray worker was lost: {cause}")
+        self.out_of_memory = out_of_memory
 
 
 class RemoteWorker:
-    """One worker serves the whole study, so that every config is measured on the same GPUs."""
+    """No method waits. `call` is what the worker is doing, and `result` gives its answer once it is `ready`."""
 
-    def __init__(self, plan: Plan, environment: dict[str, str] | None, say: Callable[[str], None]) -> None:
-        engine = plan.spec.engine
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
-        gpus = gpus_per_trial(engine, nodes)
-        options = reservation(gpus, engine.accelerator, nodes, ray.available_resources())
-        spec = plan.spec.model_copy(update={"engine": engine.model_copy(update={"gpus": gpus})})
-        actor_class: Any = ray.remote(Worker)
-        self._actor = actor_class.options(max_concurrency=3, **options).remote()
-        with _ray_errors():
-            if not ray.wait([self._actor.status.remote(False)], timeout=20)[0]:
-                say("Waiting for a Ray worker with free resources.")
-            facts = ray.get(
-                self._actor.set_up.remote(
-                    spec,
-                    plan.schedule.loads,
-                    plan.schedule.confirmation,
-                    plan.schedule.bodies,
-                    str(plan.file.folder),
-                    environment,
-                )
-            )
-        if facts is None:
-            fix = "install vLLM there, or give the path of its `vllm`"
-            raise PlacedError(("engine", "command"), f"`{engine.command[0]}` is not a program on the worker; {fix}")
-        self.facts: dict[str, Any] = facts | {"gpus": gpus}
+    def __init__(self, wanted: Reservation, not_on: Collection[str]) -> None:
+        self._actor = _Actor.options(
+            max_concurrency=3,
+            num_cpus=wanted.cpus,
+            num_gpus=wanted.gpus,
+            accelerator_type=wanted.accelerator,
+            label_selector={"ray.io/node-id": f"!in({','.join(not_on)})"} if not_on else None,
+        ).remote()
+        self.wanted, self.since = wanted, time.monotonic()
+        self.state: State = "requested"
+        self.call: Any = self._actor.node.remote()
+        self.node = ""
+        self.phase, self.log = Phase("starting"), ""
+        self._status: Any = None
+        self._asked = self._logged = 0.0
 
-    def run(
-        self,
-        order: Order,
-        on_phase: Callable[[Phase, str | None], None],
-        on_end: Callable[[Outcome], None],
-    ) -> None:
-        """`on_phase` gets the log so far every few seconds. `on_end` is called also after Ctrl-C."""
-        running = self._actor.run.remote(order)
-        logged = time.monotonic()
-        with _ray_errors():
-            try:
-                while not ray.wait([running], timeout=_POLL_S)[0]:
-                    with_log = time.monotonic() - logged >= HEARTBEAT_S
-                    logged = time.monotonic() if with_log else logged
-                    if status := ray.get(self._actor.status.remote(with_log)):
-                        on_phase(*status)
-            except BaseException:
-                # Wait for the engine to stop, so that nothing outlives the command.
-                with contextlib.suppress(RayError, GetTimeoutError):
-                    self._actor.cancel.remote()
-                    on_end(ray.get(running, timeout=_CANCEL_S))
-                raise
-            on_end(ray.get(running))
+    def set_up(self, work: Any, known: dict[str, Any] | None) -> None:
+        self._enter("setting_up", self._actor.set_up.remote(work, known))
+
+    def start(self, order: Order) -> None:
+        self.phase, self.log, self._status = Phase("starting"), "", None
+        self._enter("running", self._actor.run.remote(order))
+
+    def wait_for_gpus(self) -> None:
+        self._enter("gpus_occupied", self._actor.wait_for_gpus.remote())
+
+    def rest(self) -> None:
+        self._enter("idle", None)
+
+    def _enter(self, state: State, call: Any) -> None:
+        self.state, self.call, self.since = state, call, time.monotonic()
+
+    def ready(self) -> bool:
+        if self.state == "running" and not self._follow():
+            return True
+        return self.call is not None and _done(self.call)
+
+    def result(self) -> Any:
+        if not _done(self.call):
+            raise WorkerLost(f"it has not answered for {_SILENT_S} s")
+        try:
+            return ray.get(self.call)
+        except RayTaskError as error:
+            if isinstance(error.cause, SpectuneError | OSError):
+                raise SpectuneError(str(error.cause)) from None
+            raise
+        except RayError as error:
+            lines = str(error).strip().splitlines()
+            cause = next((line for line in reversed(lines) if "Error: " in line), lines[0]).strip()
+            killed = isinstance(error, OutOfMemoryError) or "running low on memory" in str(error)
+            raise WorkerLost("its node ran out of memory" if killed else cause, out_of_memory=killed) from None
+
+    def _follow(self) -> bool:
+        """Bring `phase` and `log` up to date. False if the worker has fallen silent."""
+        now = time.monotonic()
+        if self._status is not None:
+            if not _done(self._status):
+                return now - self._asked < _SILENT_S
+            with contextlib.suppress(RayError):
+                if status := ray.get(self._status):
+                    self.phase, self.log = status[0], self.log if status[1] is None else status[1]
+            self._status = None
+        if now - max(self._asked, self.since) >= _STATUS_EVERY_S:
+            with_log = now - self._logged >= HEARTBEAT_S
+            self._asked, self._logged = now, now if with_log else self._logged
+            self._status = self._actor.status.remote(with_log)
+        return True
+
+    def cancel(self) -> None:
+        self._actor.cancel.remote()
+
+    def release(self) -> None:
+        """An engine that still runs is ended by its watchdog."""
+        ray.kill(self._actor)
 
 
-@contextlib.contextmanager
-def _ray_errors() -> Iterator[None]:
-    try:
-        yield
-    except RayTaskError as error:
-        if isinstance(error.cause, SpectuneError):
-            raise SpectuneError(str(error.cause)) from None
-        raise
-    except RayError as error:
-        lines = str(error).strip().splitlines()
-        cause = next((line for line in reversed(lines) if "Error: " in line), lines[0]).strip()
-        raise SpectuneError(f"the Ray worker was lost: {cause}") from None
+def wait_for_any(workers: Collection[RemoteWorker], timeout_s: float) -> None:
+    if calls := [worker.call for worker in workers if worker.call is not None]:
+        ray.wait(calls, timeout=timeout_s)
+    else:
+        time.sleep(timeout_s)
+
+
+def _done(call: Any) -> bool:
+    return bool(ray.wait([call], timeout=0, fetch_local=False)[0])

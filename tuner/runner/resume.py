@@ -4,33 +4,51 @@ import json
 from typing import Any
 
 from tuner.plan.prepare import Plan
+from tuner.runner.fitness import RENAME, Facts, mismatch
+from tuner.study.document import PlacedError
 from tuner.study.results import Study, baseline_of
 from tuner.study.schema import StudySpec
 from tuner.study.secrets import without_secrets
 
-_FIX = "Restore it to go on, or give this study another `name`"
+
+def has_finished(stored: Study, plan: Plan) -> bool:
+    return stored.state == "finished" and bool(baseline_of(stored.trials)) and same_budget(stored, plan)
 
 
-def require_same_study(stored: Study, plan: Plan) -> None:
+def same_budget(stored: Study, plan: Plan) -> bool:
+    before, now = stored.spec.budget, plan.spec.budget
+    return (before.starts, before.minutes) == (now.starts, now.minutes)
+
+
+def measured_facts(stored: Study | None) -> Facts | None:
+    """What every worker of a study that goes on must match."""
+    if stored is None or baseline_of(stored.trials) is None:
+        return None
+    keys = ("engine_version", "hardware", "gpus", "accelerator")
+    return {key: stored.setup[key] for key in keys if key in stored.setup}
+
+
+def require_same_study(stored: Study, plan: Plan, facts: Facts | None = None) -> None:
+    """Until a baseline is measured, anything may change. `facts` are a worker's."""
     if baseline_of(stored.trials) is None:
         return
     name = plan.spec.name
+    if found := difference(stored, plan):
+        raise plan.file.error(found.place, f"{found}. {RENAME}")
+    if stored.setup["schedule_sha256"] != plan.schedule.sha256:
+        raise plan.file.error(("loads",), f"they now send other requests than `{name}` was measured with. {RENAME}")
+    if facts and (found := mismatch(name, stored.setup, facts)):
+        raise plan.file.error(found.place, str(found))
+
+
+def difference(stored: Study, plan: Plan) -> PlacedError | None:
+    name, done = plan.spec.name, "measured" if baseline_of(stored.trials) else "submitted"
     if stored.setup["trace_sha256"] != plan.trace.sha256:
-        raise plan.file.error(("trace",), f"the trace has changed since the study `{name}` was measured. {_FIX}")
+        return PlacedError(("trace",), f"the trace has changed since the study `{name}` was {done}")
     if found := _difference(_conditions(stored.spec), _conditions(plan.spec), ()):
         place, before, now = found
-        raise plan.file.error(place, f"this is {now}, but the study `{name}` was measured with {before}. {_FIX}")
-
-
-def require_same_setup(stored: Study, plan: Plan, setup: dict[str, Any]) -> None:
-    if baseline_of(stored.trials) is None:
-        return
-    keys = ("engine_version", "hardware", "gpus", "schedule_sha256")
-    if found := _difference({key: stored.setup[key] for key in keys}, {key: setup[key] for key in keys}, ()):
-        place, before, now = found
-        what = ".".join(map(str, place))
-        message = f"`{plan.spec.name}` was measured with {what} {before}, and here it is {now}. {_FIX}"
-        raise plan.file.error(("name",), message)
+        return PlacedError(place, f"this is {now}, but the study `{name}` was {done} with {before}")
+    return None
 
 
 def _conditions(spec: StudySpec) -> dict[str, Any]:

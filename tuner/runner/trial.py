@@ -1,5 +1,6 @@
 """One trial: start the engine, warm it up, measure every load, and stop it."""
 
+import re
 import threading
 import time
 
@@ -11,6 +12,7 @@ from tuner.engine.logs import cause_in
 from tuner.engine.scorer import Scorer
 from tuner.engine.scraper import wait_until_idle
 from tuner.engine.server import EngineFailure, Server
+from tuner.engine.vacancy import GpusOccupied
 from tuner.errors import SpectuneError
 from tuner.replay.protocol import Target
 from tuner.replay.run import most_processes, processes_for, replay
@@ -27,14 +29,17 @@ from tuner.study.wording import counted
 from tuner.workload.request import LoadPlan
 from tuner.workload.slices import repeated_requests
 
-_START_ATTEMPTS = 3
+_START_ATTEMPTS = 4
 _LOAD_ATTEMPTS = 3
 _IDLE_WAIT_S = 30
 _WARM_UP_S = 300
+_STALL_S = 60
+_PORT_TAKEN = re.compile(r"address already in use|EADDRINUSE", re.IGNORECASE)
+_DISK_FULL = re.compile(r"No space left on device|Disk quota exceeded")
 
 
 class _Interrupted(Exception):
-    """The study must stop, through no fault of this config."""
+    """Through no fault of this config. With a reason, the node is at fault."""
 
 
 class _Disqualified(Exception):
@@ -66,19 +71,15 @@ class TrialRun:
     def run(self) -> Outcome:
         trial, started = self._trial, time.monotonic()
         try:
-            server = self._start()
-            trial.server["start_s"] = time.monotonic() - started
-            target = self._identify(server)
-            self._warm_up(server, target)
-            for name in self._plans:
-                self._measure(server, target, name)
-            if self._baseline is None:
-                self._consult(server, target)
+            self._attempts()
             trial.state = "complete"
         except _Pruned as error:
             trial.state, trial.reason = "pruned", str(error)
         except _Interrupted as error:
             trial.state, trial.loads, trial.reason = "interrupted", {}, str(error) or None
+            self._outcome.fault = "node" if trial.reason else None
+        except GpusOccupied as error:
+            trial.state, trial.reason, self._outcome.fault = "interrupted", str(error), "gpus"
         except _Disqualified as error:
             trial.state, trial.feasible, trial.reason = "disqualified", False, str(error)
         except (SpectuneError, OSError) as error:
@@ -102,24 +103,43 @@ class TrialRun:
             raise _Interrupted
         self.phase = phase
 
-    def _start(self) -> Server:
-        spec, config = self._job.spec, self._trial.speculative_config
-        per_request = config and offers_per_request_acceptance(self._job.engine_version)
+    def _attempts(self) -> None:
+        """Neither a taken port, a full disk nor a flag that spectune added is the config's fault."""
+        per_request = self._trial.speculative_config and offers_per_request_acceptance(self._job.engine_version)
         extra_args = [PER_REQUEST_FLAG, "summary"] if per_request else []
-        attempts_left = _START_ATTEMPTS
-        while True:
-            self._server = server = Server(self._job.machine, spec.engine, spec.model, config, extra_args)
+        for attempts_left in reversed(range(_START_ATTEMPTS)):
             try:
-                server.wait_until_healthy(lambda name: self._enter(Phase(name)))
-                return server
-            except EngineFailure as failure:
-                # Neither a port that was taken nor a flag that spectune added is the config's fault.
-                attempts_left -= 1
-                flag_refused = bool(extra_args) and PER_REQUEST_FLAG in str(failure)
-                if not attempts_left or not (flag_refused or "address already in use" in str(failure).lower()):
+                self._attempt(extra_args)
+                return
+            except (SpectuneError, OSError) as error:
+                # The server that answered may have been another one, and ours is about to say so.
+                cause = f"{error} {cause_in(self.log()) or ''}"
+                if _DISK_FULL.search(str(error)) or (_PORT_TAKEN.search(cause) and not attempts_left):
+                    raise _Interrupted(str(error)) from None
+                if extra_args and PER_REQUEST_FLAG in cause and attempts_left:
+                    extra_args = []
+                elif not _PORT_TAKEN.search(cause):
                     raise
-                extra_args = [] if flag_refused else extra_args
-            server.stop()
+            if self._server:
+                self._server.stop()
+            self._server, self._trial.loads, self._trial.server = None, {}, {}
+
+    def _attempt(self, extra_args: list[str]) -> None:
+        job, trial = self._job, self._trial
+        warnings = job.vacancy.wait(lambda: self._enter(Phase("waiting for GPU memory")))
+        trial.warnings += [each for each in warnings if each not in trial.warnings]
+        started = time.monotonic()
+        self._server = server = Server(
+            job.machine, job.spec.engine, job.spec.model, trial.speculative_config, extra_args
+        )
+        server.wait_until_healthy(lambda name: self._enter(Phase(name)))
+        trial.server["start_s"] = time.monotonic() - started
+        target = self._identify(server)
+        self._warm_up(server, target)
+        for name in self._plans:
+            self._measure(server, target, name)
+        if self._baseline is None:
+            self._consult(server, target)
 
     def _identify(self, server: Server) -> Target:
         spec, trial, config = self._job.spec, self._trial, self._trial.speculative_config or {}
@@ -206,6 +226,7 @@ class TrialRun:
             )
             if load.metrics["failed"]:
                 server.check_serving(f"during the load {name}")
+                self._require_no_stall(server, name, load)
                 wait_until_idle(server.api, _IDLE_WAIT_S if load.metrics["completed"] else 0)
             # A throttled load is cheaper to repeat than a start is to lose, unless the proposer would recall it.
             if not load.metrics["throttled"] or self._remembers_answers:
@@ -214,6 +235,14 @@ class TrialRun:
         load.metrics["memory_peak_gib"] = server.memory.gib
         trial.loads[name] = load
         self._accept(name, load, baseline)
+
+    def _require_no_stall(self, server: Server, name: str, load: LoadResult) -> None:
+        """A saturated engine leaves requests unfinished too, but it streams until the deadline."""
+        limits = next(each for each in self._job.spec.loads if each.name == name)
+        silent_s = load.metrics["stalled_s"] or 0
+        if silent_s >= min(_STALL_S, (limits.deadline_s - limits.duration_s) / 2):
+            stall = f"the engine stalled in mid-stream during the load {name}: no token for {silent_s:.0f} s"
+            raise EngineFailure(f"{cause} ({stall})" if (cause := cause_in(server.log())) else stall)
 
     def _accept(self, name: str, load: LoadResult, baseline: LoadResult | None) -> None:
         if baseline is None and load.metrics["acceptance_length"] is not None:

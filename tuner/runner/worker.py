@@ -11,10 +11,10 @@ import psutil
 from tuner.engine.arguments import engine_environment
 from tuner.engine.gpus import Gpus
 from tuner.engine.machine import Machine
-from tuner.runner.job import Job, Order, Outcome, Phase
+from tuner.engine.vacancy import GpusOccupied, Vacancy
+from tuner.home import empty_folder
+from tuner.runner.job import Job, Order, Outcome, Phase, Work
 from tuner.runner.trial import TrialRun
-from tuner.study.schema import StudySpec
-from tuner.workload.request import LoadPlan
 from tuner.workload.spool import Spool
 
 
@@ -23,31 +23,38 @@ class Worker:
         self._cancelled = threading.Event()
         self._run: TrialRun | None = None
 
-    def set_up(
-        self,
-        spec: StudySpec,
-        loads: dict[str, LoadPlan],
-        confirmation: dict[str, LoadPlan],
-        bodies: bytes,
-        folder: str,
-        environment: dict[str, str] | None,
-    ) -> dict[str, Any] | None:
+    def node(self) -> str:
+        import ray
+
+        return ray.get_runtime_context().get_node_id()
+
+    def set_up(self, work: Work, known: dict[str, Any] | None) -> dict[str, Any] | None:
         """The engine's version and the hardware; None if `engine.command` is not on this machine.
 
-        `environment` is the user's own, where Ray runs on their machine with a changed one.
+        `known` is what another worker found on this node, which spares a slow `--version`.
         """
+        engine = work.spec.engine
         # The environment that the worker began with: Ray has since set OMP_NUM_THREADS, which would slow the engine.
-        base = psutil.Process().environ() if environment is None else environment
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "") if spec.engine.gpus else ""
-        variables = engine_environment(base | {"CUDA_VISIBLE_DEVICES": visible}, spec.engine)
-        gpus = Gpus(variables["CUDA_VISIBLE_DEVICES"]) if spec.engine.gpus else None
+        base = psutil.Process().environ() if work.environment is None else work.environment
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "") if engine.gpus else ""
+        variables = engine_environment(base | {"CUDA_VISIBLE_DEVICES": visible}, engine)
+        gpus = Gpus(variables["CUDA_VISIBLE_DEVICES"]) if engine.gpus else None
+        folder = work.folder or str(empty_folder())
         machine = Machine(variables, folder if os.path.isdir(folder) else None, gpus)
-        if not machine.has_program(spec.engine.command[0]):
+        if not machine.has_program(engine.command[0]):
             return None
         spool = Spool()
-        spool.append(bodies)
-        self._job = Job(spec, loads, confirmation, spool, machine, machine.engine_version(spec.engine))
-        return {"engine_version": self._job.engine_version, "hardware": machine.hardware()}
+        spool.append(work.bodies)
+        vacancy = Vacancy(gpus, work.memory_utilization)
+        version = known["engine_version"] if known else machine.engine_version(engine)
+        self._job = Job(work.spec, work.loads, work.confirmation, spool, machine, vacancy, version)
+        return {"engine_version": version, "hardware": machine.hardware()}
+
+    def wait_for_gpus(self) -> None:
+        while not self._cancelled.is_set():
+            with contextlib.suppress(GpusOccupied):
+                self._job.vacancy.wait(lambda: None)
+                return
 
     def run(self, order: Order) -> Outcome:
         order.trial.warnings += _restore_priority()

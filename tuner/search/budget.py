@@ -26,7 +26,8 @@ def starts_left(budget: Budget, trials: list[Trial]) -> int:
     ]
     left = budget.starts - len(charged)
     if budget.minutes and (typical_s := typical_duration_s(trials)):
-        left = min(left, int((budget.minutes * 60 - sum(trial.duration_s for trial in charged)) / typical_s))
+        spent_s = sum(typical_s if trial.state == "running" else trial.duration_s for trial in charged)
+        left = min(left, int((budget.minutes * 60 - spent_s) / typical_s))
     return max(0, left)
 
 

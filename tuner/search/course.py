@@ -37,7 +37,7 @@ class Step:
 
 
 class Course:
-    """`trials` is the study's own list, to which the caller adds each trial as it ends."""
+    """`trials` is the study's own list, by number, which the caller keeps. It may hold trials that are running."""
 
     def __init__(
         self, spec: StudySpec, optimizer: Optimizer, trials: list[Trial], carried: CarryOver | None = None
@@ -47,13 +47,27 @@ class Course:
         self._first = len(trials)
         self._scored: set[int] = set()
 
+    def room(self) -> int:
+        """How many more trials could start beside those that are running. Only search trials run side by side."""
+        trials, carried = self._trials, self._carried
+        running = [trial for trial in trials if trial.state == "running"]
+        if any(trial.role != "search" or (carried and carried.is_recheck(trials, trial)) for trial in running):
+            return 0
+        return min(search_starts_left(self._spec.budget, trials), self._optimizer.side_by_side(trials))
+
     def next_step(self) -> Step | None:
+        """None while trials run means that their results are needed first."""
         spec, trials, carried = self._spec, self._trials, self._carried
-        if carried and carried.verdict(spec, trials):
+        running = any(trial.state == "running" for trial in trials)
+        if (running and not self.room()) or (carried and carried.verdict(spec, trials)):
             return None
         if (left := search_starts_left(spec.budget, trials)) and (trial := self._optimizer.ask(trials)):
             more = min(left - 1, self._optimizer.likely_more([*trials, trial])) + CONFIRMATION_STARTS
             return Step(trial, baseline_of(trials), more=0 if carried and carried.is_recheck(trials, trial) else more)
+        return None if running else self._confirmation()
+
+    def _confirmation(self) -> Step | None:
+        spec, trials = self._spec, self._trials
         if not (order := contenders(spec, trials)) or sum(map(is_void, trials[self._first :])) >= _MAX_VOID:
             return None
         best, found = order[0], standing(spec, trials, order[0])
@@ -74,11 +88,14 @@ class Course:
         latest = latest_baseline(self._trials)
         if latest is None or latest.role != "confirmation" or latest.number < self._first:
             return None
+        # After an interruption, or more search, the next start may get another worker.
+        if any(each.state == "interrupted" or each.role == "search" for each in self._trials[latest.number :]):
+            return None
         paired = any(each.against == latest.number for each in rounds_of(self._trials, candidate))
         return latest if candidate.number in self._scored and not paired else None
 
     def judge(self, step: Step, trial: Trial, scores: dict[int, list[Score]]) -> list[Trial]:
-        """Judge the step's trial before it is added. Returns the earlier trials whose judgement that changed."""
+        """Judge the step's trial before it is entered. Returns the earlier trials whose judgement that changed."""
         if trial.state not in ("complete", "pruned"):
             return []
         if trial.role == "confirmation" and step.baseline:

@@ -40,16 +40,25 @@ class Optimizer:
         self._study = optuna.create_study(
             study_name=spec.name, storage=storage, sampler=sampler, direction=direction, load_if_exists=True
         )
-        # A run that was killed may not have told Optuna how its last trial ended.
+        self._catch_up(trials)
+
+    def _catch_up(self, trials: list[Trial]) -> None:
+        """A kill or an outage may have cut short an `ask`, or come before a `tell`."""
         by_number = {trial.number: trial for trial in trials}
         for asked in self._study.get_trials(states=[TrialState.RUNNING]):
-            self._tell(asked, by_number.get(asked.user_attrs.get("trial", -1)))
+            trial = by_number.get(asked.user_attrs.get("trial", -1))
+            if trial is None or trial.state != "running":
+                self._tell(asked, trial)
+
+    def side_by_side(self, trials: list[Trial]) -> int:
+        return self._sampler.side_by_side(trials)
 
     def likely_more(self, trials: list[Trial]) -> int:
         return self._sampler.likely_more(trials)
 
     def ask(self, trials: list[Trial]) -> Trial | None:
         """The trial to follow `trials`, which include any that are running. None if there is nothing to learn."""
+        self._catch_up(trials)
         if (proposal := self._sampler.prepare(self._study, trials)) is None:
             return None
         asked = self._study.ask()
@@ -61,7 +70,7 @@ class Optimizer:
 
     def tell(self, trial: Trial) -> None:
         for asked in self._study.get_trials(states=[TrialState.RUNNING]):
-            if asked.user_attrs["trial"] == trial.number:
+            if asked.user_attrs.get("trial") == trial.number:
                 self._tell(asked, trial)
 
     def _tell(self, asked: FrozenTrial, trial: Trial | None) -> None:

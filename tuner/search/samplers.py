@@ -55,6 +55,10 @@ class ConfigSampler(optuna.samplers.BaseSampler, abc.ABC):
     def likely_more(self, trials: list[Trial]) -> int:
         return len(self._untried(trials))
 
+    def side_by_side(self, trials: list[Trial]) -> int:
+        """How many more configs are worth a start before the running ones have ended."""
+        return len(self._untried(trials))
+
     def pending(self, trials: list[Trial]) -> SpeculativeConfig | None:
         """A config without which "nothing gains" cannot be said: one of a drafter that never had a start."""
         started = {drafter_of(trial.speculative_config) for trial in trials if trial.state != "interrupted"}
@@ -114,6 +118,10 @@ class GuidedSampler(ConfigSampler):
 
     def likely_more(self, trials: list[Trial]) -> int:
         return min(super().likely_more(trials), self._guide.likely_more(trials))
+
+    def side_by_side(self, trials: list[Trial]) -> int:
+        # After each drafter's first start, every result decides whether the next is worth its GPU minutes.
+        return self._guide.unopened(trials)
 
     def pending(self, trials: list[Trial]) -> SpeculativeConfig | None:
         forecasts = self._guide.promising(trials, baseline) if (baseline := baseline_of(trials)) else []

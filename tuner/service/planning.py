@@ -4,11 +4,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from tuner.errors import InputError, SpectuneError, suggest
-from tuner.home import home
+from tuner.home import empty_folder
 from tuner.plan.prepare import Plan, placed_in, prepare_file
 from tuner.service.policy import admit
 from tuner.service.settings import Settings
-from tuner.service.uploads import Upload, disk_faults
+from tuner.service.uploads import Upload
 from tuner.study.document import Document, PlacedError
 from tuner.study.loading import StudyFile, named_spaces, read_as_written
 from tuner.study.schema import StudySpec
@@ -49,19 +49,11 @@ def _read(upload: Upload) -> StudyFile:
         raise SpectuneError("the study's uploaded files are gone from the server; submit it again")
     file = read_as_written(studies[0], find_space)
     space = file.space_document and _by_name(file.space_document)
-    return StudyFile(file.spec, _by_name(file.document), space, _empty_folder())
+    return StudyFile(file.spec, _by_name(file.document), space, empty_folder())
 
 
 def _by_name(document: Document) -> Document:
     return replace(document, path=Path(document.path.name))
-
-
-def _empty_folder() -> Path:
-    """The engine's working folder. In the upload's own, a relative name could reach a file that the user wrote."""
-    folder = home() / "empty"
-    with disk_faults():
-        folder.mkdir(mode=0o500, exist_ok=True)
-    return folder
 
 
 def _uploaded_source(source: TraceSource, upload: Upload) -> TraceSource:

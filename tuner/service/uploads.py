@@ -87,10 +87,6 @@ def clear_incoming() -> None:
     _remove(_incoming())
 
 
-def stored_ids() -> list[str]:
-    return sorted(path.name for path in _stored().glob("*") if _ID.fullmatch(path.name))
-
-
 def is_uploaded(path: Path) -> bool:
     """For a path without links."""
     return any(path.is_relative_to(os.path.realpath(folder)) for folder in (_incoming(), _stored()))

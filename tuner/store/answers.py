@@ -1,6 +1,7 @@
 """A study's samples of answers, in files that only their owner can read."""
 
 import os
+import shutil
 
 import msgspec
 
@@ -25,6 +26,9 @@ class AnswerFiles:
                 file.write(msgspec.json.encode(answers))
         except OSError as error:
             raise SpectuneError(f"cannot write to {self._folder} ({error.strerror}); check SPECTUNE_HOME") from None
+
+    def remove(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
 
     def shown(self, trials: tuple[int, int], load: str, position: int) -> tuple[str | None, str | None]:
         """One request's answer in both trials, if the study has `show_text` and both were kept."""

@@ -1,22 +1,23 @@
 """Open a database and bring it to the current schema."""
 
-import json
 import os
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import sqlalchemy as sa
 
 from tuner.errors import InputError, SpectuneError
 from tuner.home import home
 from tuner.store.tables import VERSION_TABLE
+from tuner.store.values import read_json, write_json
 
 # The newest revision. Naming it here spares every command the import of Alembic.
-REVISION = "0001"
-SQLITE_OPTIONS: dict[str, Any] = {"connect_args": {"timeout": 60}}
+REVISION = "0002"
 
 _MIGRATIONS = Path(__file__).parent / "migrations"
+# Without these, a server that vanishes holds a connection for a quarter of an hour.
+_TIME_OUTS = {"connect_timeout": 5, "tcp_user_timeout": 15_000, "keepalives_idle": 5, "keepalives_interval": 5}
+_SCHEMA_LOCK = int.from_bytes(b"spectune")
 
 
 def database_url(given: str | None) -> sa.URL:
@@ -30,13 +31,34 @@ def database_url(given: str | None) -> sa.URL:
         raise InputError("--db: not a database URL; write it like sqlite:///studies.db") from None
     if url.get_backend_name() == "sqlite" and url.database in (None, "", ":memory:"):
         raise InputError("--db: an in-memory database would lose the study; name a file")
-    return url
+    return url.set(drivername="postgresql") if url.drivername == "postgres" else url
+
+
+def shown(url: sa.URL) -> str:
+    """Without the password, which may also be among the options."""
+    return str(url.set(query={}))
+
+
+def engine_options(url: sa.URL) -> dict[str, Any]:
+    options: dict[str, Any] = {"json_serializer": write_json, "json_deserializer": read_json}
+    if url.get_backend_name() == "sqlite":
+        return options | {"connect_args": {"timeout": 60}}
+    time_outs = _TIME_OUTS if url.get_driver_name().startswith("psycopg") else {}
+    unset = {key: value for key, value in time_outs.items() if key not in url.query}
+    return options | {"pool_pre_ping": True, "connect_args": unset}
+
+
+def lock_schema(connection: sa.Connection) -> None:
+    """On PostgreSQL, until the transaction ends."""
+    if connection.dialect.name == "postgresql":
+        connection.execute(sa.select(sa.func.pg_advisory_xact_lock(sa.literal(_SCHEMA_LOCK, sa.BigInteger))))
 
 
 def open_database(url: sa.URL, *, create: bool) -> sa.Engine:
     """Without `create`, a SQLite file that does not exist reads as empty and is not made."""
     try:
-        engine = _sqlite(url, create) if url.get_backend_name() == "sqlite" else sa.create_engine(url)
+        on_file = url.get_backend_name() == "sqlite"
+        engine = _sqlite(url, create) if on_file else sa.create_engine(url, **engine_options(url))
         with engine.connect() as connection:
             if _revision(connection) != REVISION:
                 _migrate(connection)
@@ -44,16 +66,8 @@ def open_database(url: sa.URL, *, create: bool) -> sa.Engine:
         raise InputError(f"--db: no driver for `{url.drivername}` ({error}); install it, or check the URL") from None
     except (sa.exc.DBAPIError, OSError) as error:
         cause = str(getattr(error, "orig", error)).splitlines()[0]
-        raise SpectuneError(f"cannot open the database {url}: {cause}; check --db and SPECTUNE_HOME") from None
+        raise SpectuneError(f"cannot open the database {shown(url)}: {cause}; check --db and SPECTUNE_HOME") from None
     return engine
-
-
-def _read_json(text: str) -> Any:
-    """msgspec is faster, but refuses the NaN, infinities and lone surrogates that `json` writes."""
-    try:
-        return msgspec.json.decode(text)
-    except msgspec.DecodeError:
-        return json.loads(text)
 
 
 def _sqlite(url: sa.URL, create: bool) -> sa.Engine:
@@ -63,7 +77,7 @@ def _sqlite(url: sa.URL, create: bool) -> sa.Engine:
             return sa.create_engine("sqlite://")
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         path.touch(mode=0o600)
-    engine = sa.create_engine(url, json_deserializer=_read_json, **SQLITE_OPTIONS)
+    engine = sa.create_engine(url, **engine_options(url))
 
     @sa.event.listens_for(engine, "connect")
     def configure(connection: Any, _record: object) -> None:
@@ -89,7 +103,9 @@ def _migrate(connection: sa.Connection) -> None:
     config.set_main_option("script_location", str(_MIGRATIONS).replace("%", "%%"))
     known = {script.revision for script in ScriptDirectory.from_config(config).walk_revisions()}
     if (found := _revision(connection)) and found not in known:
-        raise SpectuneError(f"the database {connection.engine.url} was written by a newer spectune; upgrade this one")
+        where = shown(connection.engine.url)
+        raise SpectuneError(f"the database {where} was written by a newer spectune; upgrade this one")
+    lock_schema(connection)
     if connection.dialect.name == "sqlite":
         # The driver starts no transaction for DDL. This makes the upgrade whole or nothing, and one at a time.
         connection.exec_driver_sql("BEGIN IMMEDIATE")

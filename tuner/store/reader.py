@@ -1,5 +1,7 @@
 """Read studies back."""
 
+import contextlib
+from collections.abc import Iterator
 from datetime import UTC
 from typing import Any
 
@@ -8,11 +10,16 @@ import sqlalchemy as sa
 
 from tuner.errors import InputError, suggest
 from tuner.store import tables
-from tuner.store.database import database_url, open_database
-from tuner.store.lease import live_holder
+from tuner.store.database import database_url, open_database, shown
+from tuner.store.lease import clock, live_holder
+from tuner.store.outage import DatabaseAway, outage_in
 from tuner.study.results import LoadResult, Progress, Study, Trial, Verdict
 from tuner.study.schema import StudySpec
 from tuner.study.timing import Timing
+
+
+class NoSuchStudy(InputError):
+    pass
 
 
 class Store:
@@ -20,21 +27,57 @@ class Store:
         self.url = database_url(database)
         self.engine = open_database(self.url, create=create)
 
+    @contextlib.contextmanager
+    def named_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, DatabaseAway) or (cause := outage_in(error)) is None:
+                raise
+            raise DatabaseAway(f"the database {shown(self.url)} is not available: {cause}") from None
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[sa.Connection]:
+        with self.named_errors(), self.engine.connect() as connection:
+            if connection.dialect.name == "postgresql":
+                # One snapshot for a study's several queries.
+                connection.execution_options(isolation_level="REPEATABLE READ")
+            yield connection
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[sa.Connection]:
+        with self.named_errors(), self.engine.begin() as connection:
+            yield connection
+
+    def idle_row(self, connection: sa.Connection, name: str) -> sa.Row[Any] | None:
+        """The study's row if nobody is running it. Nobody can start to before the transaction ends."""
+        # A write locks in both databases; SQLite has no FOR UPDATE.
+        lock = sa.update(tables.studies).filter_by(name=name).values(name=name)
+        row = connection.execute(lock.returning(tables.studies)).one_or_none()
+        return None if row is None or live_holder(row.holder, row.heartbeat, clock(connection)) else row
+
     def names(self) -> list[str]:
         """Newest first."""
-        with self.engine.connect() as connection:
+        with self.reading() as connection:
             return list(connection.scalars(sa.select(tables.studies.c.name).order_by(tables.studies.c.id.desc())))
+
+    def studies(self) -> list[Study]:
+        """Newest first."""
+        return [study for name in self.names() if (study := self.find(name))]
 
     def study(self, name: str) -> Study:
         if found := self.find(name):
             return found
         names = self.names()
         fix = suggest(name, names) if names else "it has none yet; start one with `spectune run` or `spectune demo`"
-        raise InputError(f"no study named `{name}` in {self.url}; {fix}")
+        raise NoSuchStudy(f"no study named `{name}` in the database {shown(self.url)}; {fix}")
 
     def find(self, name: str) -> Study | None:
         """The study with its trials and their metrics, but not their timings or logs."""
-        with self.engine.connect() as connection:
+        # The drivers refuse some text that is no study's name anyway.
+        if not name.isprintable():
+            return None
+        with self.reading() as connection:
             row = connection.execute(sa.select(tables.studies).where(tables.studies.c.name == name)).one_or_none()
             if row is None:
                 return None
@@ -42,18 +85,19 @@ class Store:
                 spec=StudySpec.model_validate(row.spec),
                 setup=row.setup,
                 state=row.state,
-                created_at=row.created_at.replace(tzinfo=row.created_at.tzinfo or UTC),
+                created_at=row.created_at.replace(tzinfo=row.created_at.tzinfo or UTC).astimezone(UTC),
                 trials=_trials(connection, row.id),
                 verdict=msgspec.convert(row.verdict, Verdict | None),
                 reason=row.reason,
                 notes=row.notes,
-                holder=live_holder(row.holder, row.heartbeat),
+                holder=live_holder(row.holder, row.heartbeat, clock(connection)),
+                upload=row.upload,
             )
         if study.holder:
             study.progress = msgspec.convert(row.progress, Progress | None)
         elif study.state == "running":
             # Its process was killed before it could say so.
-            study.state = "interrupted"
+            study.state = "queued" if study.upload else "interrupted"
             for trial in study.trials:
                 trial.state = "interrupted" if trial.state == "running" else trial.state
         return study
@@ -72,12 +116,12 @@ class Store:
             .where(tables.studies.c.name == name, tables.trials.c.number == number, tables.loads.c.name == load)
             .order_by(tables.requests.c.position)
         )
-        with self.engine.connect() as connection:
+        with self.reading() as connection:
             return [Timing(*row) for row in connection.execute(query)]
 
     def log(self, name: str, number: int) -> str:
         query = sa.select(tables.trials.c.log).join(tables.studies)
-        with self.engine.connect() as connection:
+        with self.reading() as connection:
             return connection.scalar(query.where(tables.studies.c.name == name, tables.trials.c.number == number)) or ""
 
 

@@ -14,7 +14,10 @@ from sqlalchemy import (
     Table,
     Text,
     UniqueConstraint,
+    false,
 )
+
+from tuner.store.values import StorableText
 
 # Optuna keeps its own `studies` and `trials` in the same database.
 PREFIX = "spectune_"
@@ -37,12 +40,14 @@ studies = Table(
     Column("setup", JSON, nullable=False),
     Column("notes", JSON, nullable=False),
     Column("state", String(16), nullable=False),
-    Column("reason", Text),
+    Column("reason", StorableText),
     Column("verdict", JSON),
     Column("progress", JSON),
     Column("holder", Text),
     Column("heartbeat", Double),
     Column("created_at", DateTime(timezone=True), nullable=False),
+    Column("upload", String(64)),
+    Column("cancelling", Boolean, nullable=False, server_default=false()),
 )
 
 trials = Table(
@@ -54,7 +59,7 @@ trials = Table(
     Column("role", String(16), nullable=False),
     Column("speculative_config", JSON),
     Column("state", String(16), nullable=False),
-    Column("reason", Text),
+    Column("reason", StorableText),
     Column("feasible", Boolean),
     Column("gain", JSON),
     Column("checks", JSON, nullable=False),
@@ -66,7 +71,7 @@ trials = Table(
     Column("fidelity", JSON),
     Column("offline", JSON, nullable=False),
     Column("started_at", DateTime(timezone=True), nullable=False),
-    Column("log", Text, nullable=False),
+    Column("log", StorableText, nullable=False),
     UniqueConstraint("study_id", "number"),
 )
 
@@ -102,7 +107,7 @@ requests = Table(
     Column("drafts", Integer),
     Column("draft_tokens", Integer),
     Column("accepted_tokens", Integer),
-    Column("error", Text),
+    Column("error", StorableText),
 )
 
 

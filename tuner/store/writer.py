@@ -1,107 +1,123 @@
-"""Write one study, as the only process that does."""
+"""Write one study, as the only process that does. Every write is safe to repeat."""
 
-import time
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 import sqlalchemy as sa
 
-from tuner.errors import InputError
-from tuner.store import tables
-from tuner.store.database import SQLITE_OPTIONS
-from tuner.store.lease import live_holder, this_process
+from tuner.errors import InputError, SpectuneError
+from tuner.store import lease, tables
 from tuner.store.reader import Store
-from tuner.study.results import Progress, StudyState, Trial, Verdict
+from tuner.study.results import UNFINISHED, Progress, StudyState, Trial, Verdict
 from tuner.study.schema import StudySpec
 from tuner.study.secrets import without_secrets
 
-if TYPE_CHECKING:
-    import optuna
+
+class LeaseLost(SpectuneError):
+    """The study is not, or no longer, this process's to write."""
 
 
-def already_running(name: str, holder: str) -> InputError:
-    return InputError(f"the study `{name}` is being run by {holder}; wait for it, or give this one another `name`")
+class AlreadyRunning(InputError):
+    def __init__(self, name: str, holder: str) -> None:
+        super().__init__(f"the study `{name}` is being run by {holder}; wait for it, or give this one another `name`")
+
+
+def fresh_columns(spec: StudySpec, setup: dict[str, Any], notes: list[str]) -> dict[str, Any]:
+    """Of a study that is about to start or go on."""
+    stored = spec.model_copy(update={"engine": without_secrets(spec.engine)}).model_dump(mode="json")
+    cleared = {"verdict": None, "progress": None, "reason": None, "cancelling": False}
+    return {"spec": stored, "setup": setup, "notes": notes, **cleared}
+
+
+def interrupt_running_trials(connection: sa.Connection, study_id: int) -> None:
+    running = sa.update(tables.trials).where(tables.trials.c.study_id == study_id, tables.trials.c.state == "running")
+    connection.execute(running.values(state="interrupted"))
 
 
 class StudyWriter:
-    def __init__(self, store: Store, spec: StudySpec, setup: dict[str, Any], notes: list[str]) -> None:
-        """Create the study, or take over one that nobody is running."""
-        self._store = store
-        stored = spec.model_copy(update={"engine": without_secrets(spec.engine)}).model_dump(mode="json")
-        values: dict[str, Any] = {"spec": stored, "setup": setup, "notes": notes, "state": "running", "verdict": None}
-        values |= {"holder": this_process(), "heartbeat": time.time(), "progress": None, "reason": None}
-        named = tables.studies.c.name == spec.name
+    def __init__(
+        self, store: Store, spec: StudySpec, setup: dict[str, Any], notes: list[str], upload: str | None = None
+    ) -> None:
+        """Create the study, or take over one that nobody is running. With `upload`, only if that still waits."""
+        self._store, self._name, self._holder = store, spec.name, lease.new_holder()
         try:
             with store.engine.begin() as connection:
-                row = connection.execute(sa.select(tables.studies).where(named)).one_or_none()
-                if row is None:
-                    created = {"name": spec.name, "created_at": datetime.now(UTC)}
-                    connection.execute(sa.insert(tables.studies).values(values | created))
-                elif holder := live_holder(row.holder, row.heartbeat):
-                    raise already_running(spec.name, holder)
-                else:
-                    unchanged = tables.studies.c.holder.is_not_distinct_from(row.holder)
-                    if not connection.execute(
-                        sa.update(tables.studies).where(named, unchanged).values(values)
-                    ).rowcount:
-                        raise already_running(spec.name, "another process")
-                self._id: int = connection.execute(sa.select(tables.studies.c.id).where(named)).scalar_one()
-                self._interrupt_running_trials(connection)
-        except sa.exc.IntegrityError:
-            raise already_running(spec.name, "another process") from None
+                self._id = self._take(connection, fresh_columns(spec, setup, notes), upload)
+                interrupt_running_trials(connection, self._id)
+        except BaseException as error:
+            lease.forget(self._holder)
+            if isinstance(error, sa.exc.IntegrityError):
+                raise AlreadyRunning(spec.name, "another process") from None
+            raise
 
-    def optuna_storage(self) -> "optuna.storages.RDBStorage":
-        import optuna
-
-        url = self._store.url
-        options = dict(SQLITE_OPTIONS) if url.get_backend_name() == "sqlite" else None
-        return optuna.storages.RDBStorage(url.render_as_string(hide_password=False), engine_kwargs=options)
+    def _take(self, connection: sa.Connection, values: dict[str, Any], upload: str | None) -> int:
+        studies, now = tables.studies, lease.clock(connection)
+        values |= {"state": "running", "holder": self._holder, "heartbeat": now}
+        row = connection.execute(sa.select(studies).where(studies.c.name == self._name)).one_or_none()
+        if row and (holder := lease.live_holder(row.holder, row.heartbeat, now)):
+            raise AlreadyRunning(self._name, holder)
+        if (row and row.upload) != upload or (row and upload and (row.state not in UNFINISHED or row.cancelling)):
+            raise LeaseLost(f"the study `{self._name}` was cancelled, deleted or submitted meanwhile")
+        if row is None:
+            created = {"name": self._name, "created_at": datetime.now(UTC)}
+            return int(connection.scalar(sa.insert(studies).values(values | created).returning(studies.c.id)) or 0)
+        unchanged = [studies.c[key].is_not_distinct_from(getattr(row, key)) for key in ("holder", "state", "upload")]
+        if not connection.execute(sa.update(studies).where(studies.c.id == row.id, *unchanged).values(values)).rowcount:
+            raise AlreadyRunning(self._name, "another process")
+        return int(row.id)
 
     def start_trial(self, trial: Trial) -> None:
         values = _columns(trial) | {"study_id": self._id, "started_at": datetime.now(UTC), "log": ""}
-        with self._store.engine.begin() as connection:
-            connection.execute(sa.insert(tables.trials).values(values))
+        with self._holding() as connection:
+            if not connection.scalar(sa.select(tables.trials.c.id).where(self._is_trial(trial.number))):
+                connection.execute(sa.insert(tables.trials).values(values))
 
-    def heartbeat(self, progress: Progress, log: str | None) -> None:
-        """Renew the lease, and let `status` and `logs` follow the running trial."""
-        with self._store.engine.begin() as connection:
-            self._update(connection, heartbeat=time.time(), progress=msgspec.to_builtins(progress))
-            if log is not None:
-                connection.execute(sa.update(tables.trials).where(self._is_trial(progress.trial)).values(log=log))
+    def heartbeat(self, progress: Progress | None, logs: Mapping[int, str]) -> bool:
+        """Renew the lease, and let `status` and `logs` follow the running trials. True if the study is to stop."""
+        with self._holding(progress=msgspec.to_builtins(progress)) as connection:
+            for number, log in logs.items():
+                running = sa.update(tables.trials).where(self._is_trial(number), tables.trials.c.state == "running")
+                connection.execute(running.values(log=log))
+            return bool(connection.scalar(sa.select(tables.studies.c.cancelling).filter_by(id=self._id)))
 
     def finish_trial(self, trial: Trial, log: str, setup: dict[str, Any], rejudged: Sequence[Trial] = ()) -> None:
         """One transaction, so that there is never half a trial. `rejudged` are earlier trials that it bears on."""
-        with self._store.engine.begin() as connection:
+        with self._holding(setup=setup) as connection:
             for each in rejudged:
                 connection.execute(sa.update(tables.trials).where(self._is_trial(each.number)).values(_columns(each)))
             update = sa.update(tables.trials).where(self._is_trial(trial.number)).values(_columns(trial) | {"log": log})
             trial_id = connection.execute(update.returning(tables.trials.c.id)).scalar_one()
+            connection.execute(sa.delete(tables.loads).filter_by(trial_id=trial_id))
             for name, load in trial.loads.items():
                 values = {"trial_id": trial_id, "name": name, "metrics": load.metrics, "segments": load.segments}
                 load_id = connection.scalar(sa.insert(tables.loads).values(values).returning(tables.loads.c.id))
                 if rows := [msgspec.structs.asdict(timing) | {"load_id": load_id} for timing in load.timings]:
                     connection.execute(sa.insert(tables.requests), rows)
-            self._update(connection, setup=setup, heartbeat=time.time())
 
     def close(self, state: StudyState, *, verdict: Verdict | None = None, reason: str | None = None) -> None:
-        with self._store.engine.begin() as connection:
-            self._interrupt_running_trials(connection)
-            found = msgspec.to_builtins(verdict)
-            self._update(connection, state=state, verdict=found, reason=reason, holder=None, progress=None)
+        ended = {"state": state, "verdict": msgspec.to_builtins(verdict), "reason": reason}
+        with contextlib.suppress(LeaseLost), self._holding(**ended, holder=None, progress=None) as connection:
+            interrupt_running_trials(connection, self._id)
+        self.give_up()
 
-    def _update(self, connection: sa.Connection, **values: Any) -> None:
-        connection.execute(sa.update(tables.studies).where(tables.studies.c.id == self._id).values(values))
+    def give_up(self) -> None:
+        """Let this process take the study again, though the database could not be told."""
+        lease.forget(self._holder)
+
+    @contextlib.contextmanager
+    def _holding(self, **values: Any) -> Iterator[sa.Connection]:
+        """A holder that was thought dead, and comes back, must not write over its successor."""
+        with self._store.engine.begin() as connection:
+            ours = sa.update(tables.studies).filter_by(id=self._id, holder=self._holder)
+            if not connection.execute(ours.values(heartbeat=lease.clock(connection), **values)).rowcount:
+                raise LeaseLost(f"the study `{self._name}` was taken over or deleted while this process was silent")
+            yield connection
 
     def _is_trial(self, number: int) -> sa.ColumnElement[bool]:
         return sa.and_(tables.trials.c.study_id == self._id, tables.trials.c.number == number)
-
-    def _interrupt_running_trials(self, connection: sa.Connection) -> None:
-        running = sa.update(tables.trials).where(
-            tables.trials.c.study_id == self._id, tables.trials.c.state == "running"
-        )
-        connection.execute(running.values(state="interrupted"))
 
 
 def _columns(trial: Trial) -> dict[str, Any]:

@@ -14,6 +14,7 @@ Segments = dict[str, dict[str, Metrics]]
 Role = Literal["baseline", "search", "confirmation"]
 TrialState = Literal["running", "complete", "pruned", "failed", "interrupted", "disqualified"]
 StudyState = Literal["queued", "running", "interrupted", "finished", "cancelled", "failed"]
+UNFINISHED = ("queued", "running", "interrupted")
 VerdictName = Literal["enable", "leave_off", "infeasible", "inconclusive"]
 
 
@@ -113,6 +114,8 @@ class Progress(Struct, frozen=True):
     done: int = 0
     total: int | None = None
     seconds_left: float | None = None
+    running: int = 1
+    """How many trials run side by side. The other fields describe the oldest."""
 
 
 class Study(Struct):
@@ -128,6 +131,8 @@ class Study(Struct):
     holder: str | None = None
     """The process that is running it."""
     progress: Progress | None = None
+    upload: str | None = None
+    """Where a service keeps its files, if it was submitted to one."""
 
     @property
     def featured(self) -> Trial | None:

@@ -43,6 +43,9 @@ class Guide:
     def likely_more(self, trials: list[Trial]) -> int:
         return max(0, len(self._drafters) + 1 - len(_started(trials)))
 
+    def unopened(self, trials: list[Trial]) -> int:
+        return len(self._drafters.keys() - {drafter_of(trial.speculative_config) for trial in _started(trials)})
+
     def can_model(self, baseline: Trial) -> bool:
         """Not if the baseline's objective is 0, as its goodput may be: nothing has a ratio to that."""
         return bool(objective_value(self._spec, baseline))

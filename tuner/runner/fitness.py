@@ -1,0 +1,75 @@
+"""Which nodes may run a study's trials: all must have the same engine and the same accelerator."""
+
+import json
+import time
+from typing import Any
+
+from tuner.errors import SpectuneError
+from tuner.runner.placement import Node, Reservation, reservation
+from tuner.study.document import PlacedError
+from tuner.study.schema import StudySpec
+
+Facts = dict[str, Any]
+
+PATIENCE_S = 900
+RENAME = "Restore it to go on, or give this study another `name`"
+
+
+def mismatch(name: str, measured: Facts, found: Facts) -> PlacedError | None:
+    """Beside GPUs the processor may differ, since a confirmation's two starts share a worker."""
+    keys = ["engine_version", "gpus", "accelerator"]
+    pairs = {key: (measured[key], found[key]) for key in keys if key in measured}
+    kinds = ["gpus"] if measured["hardware"]["gpus"] else ["gpus", "cpu", "cores"]
+    pairs |= {f"hardware.{key}": (measured["hardware"][key], found["hardware"][key]) for key in kinds}
+    for what, (before, now) in pairs.items():
+        if before != now:
+            change = f"{what} {json.dumps(before)}, and here it is {json.dumps(now)}"
+            return PlacedError(("name",), f"`{name}` was measured with {change}. {RENAME}")
+    return None
+
+
+class Fitness:
+    def __init__(self, spec: StudySpec, facts: Facts | None) -> None:
+        """`facts` are those of an earlier run. Without them, the first worker's count."""
+        self._spec, self.facts = spec, facts
+        self.unfit: dict[str, Exception] = {}
+        self.by_node: dict[str, Facts] = {}
+        self.has_lost_a_worker = False
+        self._homeless_since: float | None = None
+
+    def admit(self, node: Node, facts: Facts | None) -> bool:
+        """`facts` is None if the engine is not on the node."""
+        assert node.id
+        engine = self._spec.engine
+        if facts is None:
+            fix = "install vLLM there, or give the path of its `vllm`"
+            message = f"`{engine.command[0]}` is not a program on the worker; {fix}"
+            self.unfit[node.id] = PlacedError(("engine", "command"), message)
+            return False
+        facts = facts | {"gpus": engine.gpus, "accelerator": node.accelerator if engine.gpus else None}
+        if self.facts and (error := mismatch(self._spec.name, self.facts, facts)):
+            self.unfit[node.id] = error
+            return False
+        self.by_node[node.id] = facts
+        self.facts = facts | (self.facts or {})
+        return True
+
+    def wanted(self, nodes: list[Node]) -> Reservation | None:
+        """None while no node could take a trial, though one may come back. Raises when none will."""
+        engine = self._spec.engine
+        accelerator = engine.accelerator or (self.facts or {}).get("accelerator")
+        causes = [self.unfit[node.id] for node in nodes if node.id in self.unfit]
+        # An autoscaler would add more of the nodes that were found unfit, for ever.
+        usable = [node for node in nodes if node.id not in self.unfit and (node.id or self.by_node or not causes)]
+        try:
+            found = reservation(engine.gpus or 0, accelerator, usable)
+        except PlacedError as error:
+            self._homeless_since = self._homeless_since or time.monotonic()
+            if causes and not self.has_lost_a_worker:
+                raise causes[0] from None
+            if time.monotonic() - self._homeless_since > PATIENCE_S:
+                why = causes[0] if causes else error
+                raise SpectuneError(f"no node could run a trial for {PATIENCE_S // 60} minutes: {why}") from None
+            return None
+        self._homeless_since = None
+        return found

@@ -1,0 +1,80 @@
+"""The API as a Ray Serve application. Import it only once `cluster.connected` holds."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import ray
+from ray import serve
+
+from tuner.access import digest, token
+from tuner.errors import InputError, SpectuneError
+from tuner.home import home
+from tuner.listening import require_free
+from tuner.service.settings import Settings
+
+_NAME = "spectune"
+_QUIET = {"log_level": "WARNING", "enable_access_log": False}
+
+
+class Api:
+    def __init__(self, environment: dict[str, str], database: str, settings: Settings, token_digest: bytes) -> None:
+        from tuner.service.app import build_app
+        from tuner.store.reader import Store
+
+        os.environ.update(environment)
+        _keep_grpc_on_loopback()
+        self._built = build_app(Store(database, create=True), settings, token_digest)
+
+    def __serve_build_asgi_app__(self) -> Any:
+        return self._built
+
+
+def _keep_grpc_on_loopback() -> None:
+    """Every replica opens a gRPC port on all interfaces, with no setting to stop it. Nothing here calls it."""
+    from ray.serve._private import replica
+
+    bind: Any = replica.add_port_to_grpc_server  # type: ignore[attr-defined]
+    replica.add_port_to_grpc_server = lambda server, _address: bind(server, "127.0.0.1:0")  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def deployed(host: str, port: int, database: str, settings: Settings, environment: dict[str, str]) -> Iterator[None]:
+    """On this node, since the API shares the uploads' folder with the scheduler."""
+    node = _this_head()
+    _clear_leftover()
+    require_free(host, port)
+    inherited = {key: value for key, value in environment.items() if not key.startswith(("RAY_", "SPECTUNE_TOKEN"))}
+    placed = {"num_cpus": 0, "label_selector": {"ray.io/node-id": node}}
+    api: Any = serve.deployment(serve.ingress()(Api), ray_actor_options=placed, max_ongoing_requests=64)
+    application = api.bind(inherited | {"SPECTUNE_HOME": str(home())}, database, settings, digest(token()))
+    try:
+        try:
+            logging.getLogger("ray.serve").disabled = True
+            serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port}, logging_config=_QUIET)
+            serve.run(application, name=_NAME, logging_config=_QUIET)
+        except Exception as error:
+            raise SpectuneError(f"Ray Serve did not start: {str(error).strip().splitlines()[-1]}") from None
+        yield
+    finally:
+        # The cluster may be what has gone.
+        with contextlib.suppress(Exception):
+            serve.shutdown()  # type: ignore[no-untyped-call]
+
+
+def _this_head() -> str:
+    node = ray.get_runtime_context().get_node_id()
+    heads = [each for each in ray.nodes() if "node:__internal_head__" in each["Resources"]]  # type: ignore[no-untyped-call]
+    if node not in (head["NodeID"] for head in heads):
+        raise InputError("--ray-address: this machine is not the cluster's head; run `spectune serve` there")
+    return node
+
+
+def _clear_leftover() -> None:
+    """Serve outlives a service that was killed. It has one address for the whole cluster, so it cannot be shared."""
+    if others := sorted(serve.status().applications.keys() - {_NAME}):
+        fix = "give spectune a cluster without other Serve applications"
+        raise InputError(f"--ray-address: Ray Serve already runs `{others[0]}` there; {fix}")
+    serve.shutdown()  # type: ignore[no-untyped-call]

@@ -1,0 +1,37 @@
+"""Optuna's tables, in the same database."""
+
+import contextlib
+import threading
+from typing import TYPE_CHECKING
+
+import sqlalchemy as sa
+
+from tuner.store.database import engine_options, lock_schema
+from tuner.store.reader import Store
+
+if TYPE_CHECKING:
+    import optuna
+
+_creating = threading.Lock()
+
+
+def optuna_storage(store: Store) -> "optuna.storages.RDBStorage":
+    """Dispose of its `engine` when done."""
+    import optuna
+
+    # Optuna makes its tables on first use, and of two that do so at once one fails.
+    with _creating, store.engine.begin() as connection:
+        lock_schema(connection)
+        url = store.url.render_as_string(hide_password=False)
+        return optuna.storages.RDBStorage(url, engine_kwargs=engine_options(store.url))
+
+
+def delete_search(store: Store, name: str) -> None:
+    if not sa.inspect(store.engine).has_table("studies"):
+        return
+    storage = optuna_storage(store)
+    try:
+        with contextlib.suppress(KeyError):
+            storage.delete_study(storage.get_study_id_from_name(name))
+    finally:
+        storage.engine.dispose()

@@ -1,0 +1,66 @@
+"""The queue of submitted studies, and how much is in it."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+import sqlalchemy as sa
+
+from tuner.store.reader import Store
+from tuner.store.tables import studies, trials
+from tuner.store.writer import fresh_columns, interrupt_running_trials
+from tuner.study.results import UNFINISHED, Study
+from tuner.study.schema import StudySpec
+
+
+def enqueue(
+    store: Store, spec: StudySpec, setup: dict[str, Any], notes: list[str], upload: str, stored: Study | None
+) -> bool:
+    """Queue a new study, or `stored` again. False if another submission or a start came first."""
+    values = fresh_columns(spec, setup, notes) | {"state": "queued", "upload": upload}
+    try:
+        with store.transaction() as connection:
+            if stored is None:
+                connection.execute(sa.insert(studies).values(**values, name=spec.name, created_at=datetime.now(UTC)))
+                return True
+            row = store.idle_row(connection, spec.name)
+            if row is None or row.upload != stored.upload:
+                return False
+            connection.execute(sa.update(studies).filter_by(id=row.id).values(**values, holder=None))
+            interrupt_running_trials(connection, row.id)
+            return True
+    except sa.exc.IntegrityError:
+        return False
+
+
+def unfinished(store: Store) -> dict[str, str]:
+    """The submitted studies that wait or run, oldest first, with their uploads."""
+    query = sa.select(studies.c.name, studies.c.upload).where(studies.c.upload.is_not(None))
+    with store.reading() as connection:
+        rows = connection.execute(query.where(studies.c.state.in_(UNFINISHED)).order_by(studies.c.id))
+        return {row.name: row.upload for row in rows}
+
+
+def fail_unstarted(store: Store, name: str, upload: str, reason: str) -> None:
+    with store.transaction() as connection:
+        if (row := store.idle_row(connection, name)) and row.upload == upload and row.state in UNFINISHED:
+            ended = {"state": "cancelled"} if row.cancelling else {"state": "failed", "reason": reason}
+            connection.execute(sa.update(studies).filter_by(id=row.id).values(**ended, holder=None))
+            interrupt_running_trials(connection, row.id)
+
+
+@dataclass(frozen=True)
+class Tally:
+    studies: dict[str, int]
+    trials: dict[str, int]
+    """Both by state."""
+    trial_s: float
+
+
+def tally(store: Store) -> Tally:
+    with store.reading() as connection:
+        of_studies, of_trials = (
+            {row[0]: row[1] for row in connection.execute(sa.select(state, sa.func.count()).group_by(state))}
+            for state in (studies.c.state, trials.c.state)
+        )
+        return Tally(of_studies, of_trials, connection.scalar(sa.select(sa.func.sum(trials.c.duration_s))) or 0.0)
