@@ -77,10 +77,12 @@ class RemoteWorker:
                 raise SpectuneError(str(error.cause)) from None
             raise
         except RayError as error:
-            lines = str(error).strip().splitlines()
-            cause = next((line for line in reversed(lines) if "Error: " in line), lines[0]).strip()
-            killed = isinstance(error, OutOfMemoryError) or "running low on memory" in str(error)
-            raise WorkerLost("its node ran out of memory" if killed else cause, out_of_memory=killed) from None
+            if isinstance(error, OutOfMemoryError) or "running low on memory" in str(error):
+                raise WorkerLost("its node ran out of memory", out_of_memory=True) from None
+            # Only a worker that never came up has a cause worth reading, such as a package missing on its node.
+            lines = str(error).splitlines() if self.state == "requested" else []
+            cause = next((line.strip() for line in reversed(lines) if "Error: " in line), None)
+            raise WorkerLost(cause or "it was killed, or its node is gone") from None
 
     def _follow(self) -> bool:
         """Bring `phase` and `log` up to date. False if the worker has fallen silent."""

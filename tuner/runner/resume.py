@@ -64,7 +64,8 @@ def _difference(before: Any, now: Any, place: tuple[str | int, ...]) -> tuple[tu
         key = next(key for key in {**before, **now} if key not in before or key not in now or before[key] != now[key])
         if before.get(key) != now.get(key):
             return _difference(before.get(key), now.get(key), (*place, key))
-    elif isinstance(before, list) and isinstance(now, list) and len(before) == len(now):
+    # On a service the operator's arguments come first, so a position among them would not be the file's.
+    elif isinstance(before, list) and isinstance(now, list) and len(before) == len(now) and "args" not in place:
         position = next(position for position in range(len(now)) if before[position] != now[position])
         return _difference(before[position], now[position], (*place, position))
     return place, json.dumps(before), json.dumps(now)

@@ -3,6 +3,7 @@
 import hmac
 from collections.abc import Awaitable, Callable
 from importlib.metadata import version
+from typing import Any
 
 import sqlalchemy as sa
 from fastapi import Depends, FastAPI, Request, Response
@@ -59,20 +60,22 @@ def build_app(store: Store, settings: Settings, token_digest: bytes) -> FastAPI:
         refusal.headers["WWW-Authenticate"] = "Bearer"
         return refusal
 
-    @app.get("/v1/service", dependencies=guarded)
+    @app.get("/v1/service", dependencies=guarded, response_description="version, engines and max_upload_bytes.")
     def service() -> Response:
         """Get the service's version, the names of its engines and its upload limit."""
         limits = {"engines": list(settings.engines), "max_upload_bytes": settings.max_upload_bytes}
         return json_response({"version": app.version, **limits})
 
-    @app.get("/health", responses={503: {"description": "The database or the scheduler is away."}})
+    away: dict[int | str, dict[str, Any]] = {503: {"description": "The database or the scheduler is away."}}
+
+    @app.get("/health", response_description="All is well.", responses=away)
     def health() -> Response:
         """Say whether studies can run."""
         parts = {"database": _answers(store), "scheduler": home_is_held()}
         well = all(parts.values())
         return json_response({"status": "ok" if well else "degraded", **parts}, 200 if well else 503)
 
-    @app.get("/metrics", dependencies=guarded, response_class=Response)
+    @app.get("/metrics", dependencies=guarded, response_class=Response, response_description="The metrics.")
     def metrics() -> Response:
         """Get the numbers of studies, trials and GPUs, in Prometheus's text format."""
         return Response(metrics_text(store, live_nodes), media_type=CONTENT_TYPE_LATEST)

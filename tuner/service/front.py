@@ -43,6 +43,7 @@ def _keep_grpc_on_loopback() -> None:
 @contextlib.contextmanager
 def deployed(host: str, port: int, database: str, settings: Settings, environment: dict[str, str]) -> Iterator[None]:
     """On this node, since the API shares the uploads' folder with the scheduler."""
+    logging.getLogger("ray.serve").disabled = True
     node = _this_head()
     _clear_leftover()
     require_free(host, port)
@@ -52,7 +53,6 @@ def deployed(host: str, port: int, database: str, settings: Settings, environmen
     application = api.bind(inherited | {"SPECTUNE_HOME": str(home())}, database, settings, digest(token()))
     try:
         try:
-            logging.getLogger("ray.serve").disabled = True
             serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port}, logging_config=_QUIET)
             serve.run(application, name=_NAME, logging_config=_QUIET)
         except Exception as error:

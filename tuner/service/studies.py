@@ -45,7 +45,9 @@ def json_response(document: Any, status: int = 200) -> Response:
 
 def _answers(**texts: str) -> dict[int | str, dict[str, Any]]:
     statuses = {"ok": 200, "created": 201, "refused": 400, "unknown": 404, "conflict": 409, "too_large": 413}
-    return {statuses[word]: {"description": text} for word, text in texts.items()}
+    described: dict[int | str, dict[str, Any]] = {statuses[word]: {"description": text} for word, text in texts.items()}
+    # FastAPI would describe its own body for this status, which is not the one that is sent.
+    return described | {422: {"description": "A query parameter has a wrong value."}}
 
 
 def _of_one(**texts: str) -> dict[int | str, dict[str, Any]]:
