@@ -1,0 +1,6 @@
+# The service's settings under Compose. docs/access.md describes each key.
+engines:
+  default:
+    command: [vllm]
+# Narrow this to the organisations that you trust.
+hub_models: ["*"]
