@@ -10,6 +10,8 @@ export RAY_AUTH_MODE=token RAY_worker_niceness=0 RAY_ENABLE_UV_RUN_RUNTIME_ENV=0
 export RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9
 export VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 HF_HUB_DISABLE_TELEMETRY=1 STREAMLIT_BROWSER_GATHER_USAGE_STATS=false
 export PYTHONUNBUFFERED=1
+# A stopping node would wait 30 s for trials, which take longer than that and are run again anyway.
+export RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S=0
 # Without this file, a head asks the cloud providers' metadata services where it runs.
 [[ -e ~/ray_bootstrap_config.yaml ]] || echo '{}' > ~/ray_bootstrap_config.yaml
 
