@@ -1,6 +1,7 @@
 """Open a database and bring it to the current schema."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,8 @@ _MIGRATIONS = Path(__file__).parent / "migrations"
 # Without these, a server that vanishes holds a connection for a quarter of an hour.
 _TIME_OUTS = {"connect_timeout": 5, "tcp_user_timeout": 15_000, "keepalives_idle": 5, "keepalives_interval": 5}
 _SCHEMA_LOCK = int.from_bytes(b"spectune")
+# A password ends at its first @, so the rest of it would be shown, and looked up, as the host.
+_AT_IN_PASSWORD = re.compile(r"[^:]*://[^:/]*:[^@]*@(?:[^?]*|[^=]*)@")
 
 
 def database_url(given: str | None) -> sa.URL:
@@ -25,6 +28,8 @@ def database_url(given: str | None) -> sa.URL:
     if not given or "://" not in given:
         path = Path(os.path.expanduser(given)).absolute() if given else home() / "spectune.db"
         return sa.URL.create("sqlite", database=str(path))
+    if _AT_IN_PASSWORD.match(given):
+        raise InputError("--db: write an @ in the password as %40")
     try:
         url = sa.make_url(given)
     except (sa.exc.ArgumentError, ValueError):

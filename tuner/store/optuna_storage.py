@@ -1,7 +1,11 @@
 """Optuna's tables, in the same database."""
 
 import contextlib
+import fcntl
+import os
 import threading
+from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import sqlalchemy as sa
@@ -20,10 +24,23 @@ def optuna_storage(store: Store) -> "optuna.storages.RDBStorage":
     import optuna
 
     # Optuna makes its tables on first use, and of two that do so at once one fails.
-    with _creating, store.engine.begin() as connection:
+    with _creating, _folder_lock(store.url), store.engine.begin() as connection:
         lock_schema(connection)
         url = store.url.render_as_string(hide_password=False)
         return optuna.storages.RDBStorage(url, engine_kwargs=engine_options(store.url))
+
+
+@contextlib.contextmanager
+def _folder_lock(url: sa.URL) -> Iterator[None]:
+    """SQLite's own lock would shut Optuna out too, and closing a descriptor of its file would drop its locks."""
+    with contextlib.ExitStack() as stack:
+        if url.get_backend_name() == "sqlite":
+            # Some file systems cannot lock a folder.
+            with contextlib.suppress(OSError):
+                folder = os.open(Path(url.database or "").parent, os.O_RDONLY)
+                stack.callback(os.close, folder)
+                fcntl.flock(folder, fcntl.LOCK_EX)
+        yield
 
 
 def delete_search(store: Store, name: str) -> None:

@@ -52,4 +52,8 @@ def delete(store: Store, name: str, remove_upload: Callable[[], None]) -> None:
     AnswerFiles(study).remove()
     remove_upload()
     with store.transaction() as connection:
-        connection.execute(sa.delete(studies).filter_by(id=row.id))
+        # Not by id, which SQLite gives out again.
+        same = sa.delete(studies).filter_by(name=name, created_at=row.created_at, upload=row.upload)
+        deleted = connection.execute(same.where(studies.c.state.not_in(UNFINISHED))).rowcount
+        if not deleted and connection.scalar(sa.select(studies.c.id).filter_by(name=name)):
+            raise StillRunning(f"the study `{name}` was started again while it was being deleted; delete it again")
