@@ -1,69 +1,111 @@
+"""What is written comes back, on both databases."""
+
+import math
 import sqlite3
-import subprocess
 from contextlib import closing
+from datetime import UTC, datetime, timedelta
 
 import pytest
 import sqlalchemy as sa
-from alembic.autogenerate import compare_metadata
-from alembic.migration import MigrationContext
 
 from tests.search.studies import judged, measured, spec
-from tests.support import SPECTUNE
-from tuner.errors import InputError
-from tuner.store import tables
-from tuner.store.database import REVISION
-from tuner.store.reader import Store
+from tests.store.support import record, row_counts, started, whole
+from tests.support import UNBEATABLE
+from tests.timings import failure
+from tuner.store.reader import NoSuchStudy, Store
 from tuner.store.writer import StudyWriter
-from tuner.study.results import Trial
+from tuner.study.results import Fidelity, Gain, Prediction, Progress, Verdict
 
 
-@pytest.fixture
-def store(tmp_path):
-    return Store(str(tmp_path / "a 100% odd?name.db"), create=True)
-
-
-def test_the_migrations_give_the_tables_and_leave_optunas_alone(store):
-    StudyWriter(store, spec(), {}, []).optuna_storage()
-    with store.engine.connect() as connection:
-        assert sa.inspect(connection).has_table("studies")
-        options = {"include_name": tables.is_ours, "version_table": tables.VERSION_TABLE}
-        context = MigrationContext.configure(connection, opts=options)
-        assert context.get_current_revision() == REVISION
-        assert compare_metadata(context, tables.metadata) == []
-
-
-def test_a_trial_comes_back_as_it_went_in(store):
-    study = spec(constraints=[{"metric": "e2e_p50_ms", "max": 700}])
-    writer = StudyWriter(store, study, {"seed": 0}, ["a note"])
+def test_a_study_comes_back_as_it_went_in(store):
+    study, verdict = spec(constraints=[{"metric": "e2e_p50_ms", "max": 700}]), Verdict("enable", 1, "Enable it.")
+    writer = StudyWriter(store, study, {}, ["a nöte 🙂"])
     trials = judged(study, measured(0, [1] * 6), measured(1, [0.5] * 6))
+    trials[1].prediction, trials[1].fidelity = Prediction(1.5, 1, 2, 0.9, {"a": {"x": 1.0}}), Fidelity(1.0, 3, -0.1)
+    trials[1].loads["a"].timings.append(failure(6))
     for trial in trials:
-        writer.start_trial(Trial(trial.number, trial.role, trial.speculative_config))
-        writer.finish_trial(trial, f"log {trial.number}", {"seed": 0})
+        writer.start_trial(started(trial))
+        writer.finish_trial(trial, f"log {trial.number} 🙂", {"seed": 2**63})
+    writer.close("finished", verdict=verdict)
     found = store.study("s")
-    for trial in found.trials:
-        trial.loads["a"].timings = store.timings("s", trial.number, "a")
-    assert (found.spec, found.trials, found.notes, store.log("s", 1)) == (study, trials, ["a note"], "log 1")
+    assert (found.spec, found.setup, found.notes) == (study, {"seed": 2**63}, ["a nöte 🙂"])
+    assert (found.state, found.verdict, found.holder) == ("finished", verdict, None)
+    assert (whole(store), store.log("s", 1)) == (trials, "log 1 🙂")
+
+
+def test_a_config_keeps_the_order_of_its_keys(store):
+    config = {"num_speculative_tokens": 1, "method": "ngram"}
+    record(StudyWriter(store, spec(), {}, []), measured(1, [1], config))
+    assert list(whole(store)[0].speculative_config) == list(config)
+
+
+def test_infinities_are_kept_and_nan_reads_as_not_measured(store):
+    trial = measured(1, [1], up=math.inf, down=-math.inf, none=math.nan, text='NaN \\" Infinity')
+    trial.gain = Gain("e2e_p50_ms", "a", 2.0, math.nan, math.inf)
+    record(StudyWriter(store, spec(), {}, []), trial)
+    (found,) = whole(store)
+    assert found.loads["a"].metrics == trial.loads["a"].metrics | {"none": None}
+    assert found.gain == Gain("e2e_p50_ms", "a", 2.0, None, math.inf)
+
+
+@pytest.mark.parametrize("odd", ["\0", "\ud800"], ids=["NUL", "lone surrogate"])
+def test_an_engines_garbled_text_does_not_cost_the_trial(store, odd):
+    text, mended = f"a{odd}b", "a\ufffdb"
+    writer, trial = StudyWriter(store, spec(), {}, [text]), measured(0, [1])
+    trial.reason, trial.warnings, trial.loads["a"].timings[0].error = text, [text], text
+    trial.loads["a"].segments = {"task": {text: {"requests": 1}}}
+    writer.start_trial(started(trial))
+    writer.heartbeat(Progress(0, 1, text, "starting"), {0: text})
+    assert store.log("s", 0) == mended
+    writer.finish_trial(trial, text * 2, {})
+    writer.close("failed", reason=text)
+    (found,) = whole(store)
+    assert (found.reason, found.loads["a"].timings[0].error, store.study("s").reason) == (mended,) * 3
+    assert (found.warnings, found.loads["a"].segments) == ([text], trial.loads["a"].segments)
+    assert store.log("s", 0) == mended * 2
+    with pytest.raises(NoSuchStudy):
+        store.study(text)
+
+
+def test_a_study_is_dated_in_utc_whatever_the_servers_time_zone(store):
+    before = datetime.now(UTC)
+    StudyWriter(store, spec(), {}, [])
+    created = store.study("s").created_at
+    assert before <= created <= datetime.now(UTC)
+    assert created.utcoffset() == timedelta(0)
+
+
+def test_secrets_are_not_stored(store):
+    StudyWriter(store, spec(engine={"args": ["--api-key", "sesame-1"], "env": {"HF_TOKEN": "sesame-2"}}), {}, [])
+    engine = store.study("s").spec.engine
+    assert (engine.args, engine.env) == (["--api-key", "<hidden>"], {"HF_TOKEN": "<hidden>"})
 
 
 def test_there_is_never_half_a_trial(store):
-    writer, trial = StudyWriter(store, spec(), {}, []), measured(0, [1, 1])
-    writer.start_trial(Trial(0, "baseline", None))
-    trial.loads["a"].timings[1].position = 0
+    writer, earlier, trial = StudyWriter(store, spec(), {}, []), measured(0, [1]), measured(1, [1, 1])
+    record(writer, earlier)
+    writer.start_trial(started(trial))
+    before = whole(store), row_counts(store)
+    # The last row to be written fails.
+    earlier.state, trial.loads["a"].timings[1].position = "disqualified", 0
     with pytest.raises(sa.exc.IntegrityError):
-        writer.finish_trial(trial, "", {})
-    assert [(each.state, each.loads) for each in store.study("s").trials] == [("running", {})]
+        writer.finish_trial(trial, "a log", {"seed": 1}, [earlier])
+    assert (whole(store), row_counts(store)) == before
+    assert (store.log("s", 1), store.study("s").setup) == ("", {})
 
 
-def test_one_writer_at_a_time(store):
-    writer = StudyWriter(store, spec(), {}, [])
-    with pytest.raises(InputError, match="is being run by process"):
-        StudyWriter(store, spec(), {}, [])
-    writer.close("interrupted")
-    StudyWriter(store, spec(), {}, [])
-    assert store.study("s").state == "running"
+def test_a_write_whose_answer_was_lost_can_be_repeated(store):
+    writer, trial = StudyWriter(store, spec(), {}, []), measured(0, [1, 1])
+    for _ in range(2):
+        record(writer, trial, "the whole log")
+    writer.heartbeat(None, {0: "the log so far"})
+    for _ in range(2):
+        writer.close("finished")
+    assert (whole(store), store.log("s", 0), row_counts(store)["spectune_requests"]) == ([trial], "the whole log", 2)
 
 
-def test_a_reader_does_not_block_the_writer(store):
+def test_a_reader_does_not_block_the_writer(tmp_path):
+    store = Store(str(tmp_path / "s.db"), create=True)
     with closing(sqlite3.connect(store.url.database)) as reader:
         reader.execute("begin")
         assert reader.execute("select count(*) from spectune_studies").fetchone() == (0,)
@@ -71,17 +113,11 @@ def test_a_reader_does_not_block_the_writer(store):
     assert store.names() == ["s"]
 
 
-def test_several_processes_may_open_a_new_database_at_once(tmp_path):
-    (tmp_path / "new.db").touch()
-    command = [SPECTUNE, "list", "--json", "--db", tmp_path / "new.db"]
-    processes = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(4)]
-    assert [process.communicate()[0] for process in processes] == ["[]\n"] * 4
-
-
-def test_a_newer_or_foreign_database_is_left_alone(store, workspace):
-    with store.engine.begin() as connection:
-        connection.exec_driver_sql("update spectune_version set version_num = '9999'")
-    assert "written by a newer spectune" in workspace.run("list", "--db", store.url.database, status=1).stderr
-    (workspace.folder / "notes.txt").write_text("not a database " * 20)
-    assert "file is not a database" in workspace.run("--db", "notes.txt", "list", status=1).stderr
-    assert (workspace.folder / "notes.txt").read_text() == "not a database " * 20
+@pytest.mark.usefixtures("on_cluster")
+def test_a_study_runs_on_postgresql(workspace, postgres):
+    url = postgres.database()
+    result = workspace.json("run", workspace.study(objective=UNBEATABLE), "--db", url)
+    assert (result["verdict"], len(result["trials"])) == ("leave_off", 2)
+    assert workspace.json("status", "s", "--db", url.replace("postgresql:", "postgres:")) == result
+    assert workspace.json("logs", "s", "--trial", 1, "--db", url)[0]["log"]
+    assert not workspace.database.exists()
