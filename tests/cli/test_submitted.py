@@ -45,9 +45,10 @@ def test_the_status_and_the_report_say_what_comes_next(submitted, name, text):
 def test_there_are_no_trials_or_logs(submitted):
     document = submitted.json("status", "q")
     assert (document["trials"], document["verdict"], document["setup"]["hardware"]) == ([], None, None)
-    assert "not started yet" in submitted.run("trials", "q").stdout
+    assert "not started" in submitted.run("trials", "q").stdout
     assert len(submitted.run("trials", "c", "--csv").stdout.splitlines()) == 1
     assert submitted.json("logs", "c") == []
+    assert "The study is cancelled" in submitted.run("logs", "c").stderr
     assert "has no trial 0" in submitted.run("logs", "q", "--trial", 0, status=2).stderr
 
 

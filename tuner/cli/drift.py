@@ -88,10 +88,11 @@ def retune(
 
 
 def _finished(name: str, db: str | None) -> "Study":
+    from tuner.report.leaderboard import summary
     from tuner.store.reader import Store
 
     if (study := Store(db).study(name)).state != "finished":
-        raise InputError(f"the study `{name}` is {study.state}; run its study file until it has finished")
+        raise InputError(f"the study `{name}` has not finished. {summary(study)}")
     return study
 
 

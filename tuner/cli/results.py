@@ -57,13 +57,16 @@ def trials(
     as_json: AsJson = False,
 ) -> None:
     """Rank a study's trials, or show one in full."""
-    from tuner.cli.output import print_json
+    from tuner.cli.output import print_json, say
     from tuner.cli.views import print_leaderboard, print_trial
     from tuner.report.documents import chosen_trials, trial_document
+    from tuner.report.leaderboard import summary
     from tuner.report.spreadsheet import trials_csv
 
     study = _source(server, db).study(name)
     chosen = chosen_trials(study, trial)
+    if not chosen:
+        say(summary(study))
     if as_json:
         print_json([trial_document(study, each) for each in chosen])
     elif as_csv:
@@ -82,12 +85,15 @@ def logs(
     as_json: AsJson = False,
 ) -> None:
     """Print the engine's log of each trial."""
-    from tuner.cli.output import plain, print_json
+    from tuner.cli.output import plain, print_json, say
     from tuner.report.documents import chosen_trials, log_document
-    from tuner.report.leaderboard import trial_heading
+    from tuner.report.leaderboard import summary, trial_heading
 
     store = _source(server, db)
-    found = [(each, store.log(name, each.number)) for each in chosen_trials(store.study(name), trial)]
+    study = store.study(name)
+    found = [(each, store.log(name, each.number)) for each in chosen_trials(study, trial)]
+    if not found:
+        say(summary(study))
     if as_json:
         print_json([log_document(each, log) for each, log in found])
         return
