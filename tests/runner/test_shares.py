@@ -1,4 +1,5 @@
 from collections import Counter
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -28,22 +29,23 @@ def rounds(gpus, sizes, wants=None):
     pool, wants, history = Shares(), dict.fromkeys(sizes, gpus) | (wants or {}), []
     claims, moments = {}, iter(range(10_000))
 
-    def hold(name, workers):
+    def hold(name, workers, turn_begins=False):
         since = next(moments) if workers < wants[name] else None
-        claims[name] = Claim(sizes[name], workers, HERE, since)
+        claims[name] = Claim(sizes[name], workers, HERE, since, turn_begins or not workers)
         pool.state(name, claims[name], HERE if workers else ())
 
     for place, name in enumerate(sizes):
         hold(name, 0 if place else gpus // sizes[name])
     for _ in range(30):
         for name in sizes:
+            claims[name] = replace(claims[name], turn_begins=not claims[name].workers)
             while (workers := claims[name].workers) and not pool.may_hold(name, claims[name], workers):
                 hold(name, workers - 1)
         for name in sizes:
             while (more := claims[name].workers + 1) <= wants[name] and pool.may_hold(name, claims[name], more):
                 if sum(claim.held for claim in claims.values()) + sizes[name] > gpus:
                     break
-                hold(name, more)
+                hold(name, more, claims[name].turn_begins)
         history.append({name: claim.held for name, claim in claims.items()})
     return history
 
@@ -70,8 +72,7 @@ def test_studies_take_turns_on_a_single_gpu():
 
 
 def test_a_study_that_needs_the_whole_node_alternates_with_a_small_one():
-    turns = [name for held in rounds(4, {"small": 1, "whole": 4}) for name in held if held[name]]
-    assert turns == ["whole", "small"] * 15
+    assert rounds(4, {"small": 1, "whole": 4}) == [{"small": 0, "whole": 4}, {"small": 4, "whole": 0}] * 15
 
 
 def test_the_study_that_has_waited_longest_goes_first():

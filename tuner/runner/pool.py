@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 import ray
 
@@ -81,6 +82,7 @@ class Pool:
 
     def give_way(self) -> None:
         """Between trials: give back the workers that another study is owed."""
+        self._claim = replace(self._claim, turn_begins=False)
         for worker in self.having("idle"):
             workers = len(self._usable())
             if not self._venue.shares.may_hold(self._spec.name, self._claim, workers):
@@ -110,7 +112,8 @@ class Pool:
         usable, before = self._usable(), self._claim
         waited = before.waiting_since if before.workers == len(usable) else None
         since = (waited or time.monotonic()) if len(usable) < count else None
-        self._claim = Claim(before.size, len(usable), frozenset(node.id for node in fit if node.id), since)
+        nodes, begins = frozenset(node.id for node in fit if node.id), before.turn_begins or not usable
+        self._claim = Claim(before.size, len(usable), nodes, since, begins)
         self._venue.shares.state(self._spec.name, self._claim, {worker.node for worker in usable})
 
     def _request(self, wanted: Reservation | None, missing: int) -> None:

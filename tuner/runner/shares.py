@@ -18,6 +18,8 @@ class Claim:
     """Where its trials could run."""
     waiting_since: float | None
     """None while it has all that it can use."""
+    turn_begins: bool = False
+    """No trial has ended since it got its first worker."""
 
     @property
     def held(self) -> int:
@@ -32,7 +34,11 @@ def comes_after(mine: Claim, others: Iterable[Claim]) -> bool:
         if other.workers:
             if other.held + other.size <= mine.held:
                 return True
-        elif mine.workers or mine.waiting_since is None or other.waiting_since < mine.waiting_since:
+        elif mine.workers:
+            # In turns with a study of larger trials, each gets as many GPUs.
+            if not mine.turn_begins or mine.held + mine.size > other.size:
+                return True
+        elif mine.waiting_since is None or other.waiting_since < mine.waiting_since:
             return True
     return False
 
