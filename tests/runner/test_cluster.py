@@ -2,6 +2,8 @@
 
 import os
 
+from tests.contract.server import free_port
+
 
 def test_a_trial_gets_the_gpus_that_it_reserved(workspace, cluster):
     address, credentials = cluster
@@ -15,6 +17,12 @@ def test_a_trial_gets_the_gpus_that_it_reserved(workspace, cluster):
     for start in workspace.events("start"):
         assert start["env"].get("OMP_NUM_THREADS") == os.environ.get("OMP_NUM_THREADS")
         assert start["nice"] == os.nice(0) or any("low priority" in warning for warning in result["warnings"])
+
+
+def test_an_address_where_no_head_listens_is_named(workspace):
+    address = f"127.0.0.1:{free_port()}"
+    refusal = workspace.run("run", workspace.study(), "--ray-address", address, status=1).stderr
+    assert f"cannot connect to Ray at {address} (Connection refused)" in refusal
 
 
 def test_an_accelerator_that_the_cluster_lacks_is_refused(workspace, cluster):

@@ -14,7 +14,7 @@ from tuner.study.space import SpeculativeConfig
 PER_REQUEST_FLAG = "--per-request-spec-decode-metrics"
 
 _QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-_NOT_INHERITED = ("PYTHONDONTWRITEBYTECODE", "SPECTUNE_TOKEN", "SPECTUNE_DB", "PGPASSWORD")
+_NOT_INHERITED = ("PYTHONDONTWRITEBYTECODE", "SPECTUNE_TOKEN", "SPECTUNE_DB", "PGPASSWORD", "RAY_AUTH_TOKEN")
 _CHOSEN = "spectune sets the speculative config for each trial; move it to `search_space`"
 _LOOPBACK = "spectune runs each trial over plain HTTP on a free loopback port; remove it"
 _RESERVED = {

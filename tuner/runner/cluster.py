@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import secrets
+import socket
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -40,7 +41,9 @@ def connected(address: str | None) -> Iterator[None]:
     """Import `ray` only inside this block: it reads its settings on import."""
     with contextlib.ExitStack() as stack:
         if address:
-            host = address.rpartition("://")[2].rpartition(":")[0]
+            host, _, port = address.rpartition("://")[2].rpartition(":")
+            if host and port.isdecimal():
+                _require_listener(address, host.strip("[]"), int(port))
             variables = _ALWAYS | (_LOOPBACK if host in ("localhost", "[::1]") or host.startswith("127.") else {})
             options: dict[str, Any] = {}
             folder = None
@@ -75,6 +78,16 @@ def connected(address: str | None) -> Iterator[None]:
                 if child.name() == "raylet":
                     watchdogs.callback(Watchdog(child.pid, secrets.token_hex(), folder).dismiss)
         yield
+
+
+def _require_listener(address: str, host: str, port: int) -> None:
+    """Ray would keep trying for a quarter of an hour."""
+    try:
+        socket.create_connection((host, port), timeout=10).close()
+    except (OSError, OverflowError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        fix = "check --ray-address, and that the head is up"
+        raise SpectuneError(f"cannot connect to Ray at {address} ({cause}); {fix}") from None
 
 
 @contextlib.contextmanager
