@@ -104,7 +104,9 @@ class Cluster(ExitStack):
         for number, resources in enumerate(groups):
             resources = resources | {"object_store_memory": 2**27}
             kinds[f"group-{number}"] = {"resources": resources, "node_config": {}, "min_workers": 0, "max_workers": 1}
-        provider = {"type": "fake_multinode", "gcs_address": self.address, "head_node_id": first}
+        # By its own type it reads a file of defaults that Ray's wheel lacks.
+        module = "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider"
+        provider = {"type": "external", "module": module, "gcs_address": self.address, "head_node_id": first}
         provider |= dict.fromkeys(("use_node_id_as_ip", "disable_node_updaters", "disable_launch_config_check"), True)
         config = {"cluster_name": "test", "max_workers": len(groups), "provider": provider, "auth": {}}
         config |= {"available_node_types": kinds, "head_node_type": "ray.head.default", "idle_timeout_minutes": 5}
