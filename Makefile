@@ -32,6 +32,9 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.leaderboard_speed
 	$(BIN)/python -m benchmarks.h100_prediction
 	$(BIN)/python -m benchmarks.search_quality
+	$(BIN)/python -m benchmarks.engine_gap
+	$(BIN)/python -m benchmarks.parallel_grid
+	$(BIN)/python -m benchmarks.soak
 
 bench-vllm: $(READY)
 	$(BIN)/python -m benchmarks.agreement
