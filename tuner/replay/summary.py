@@ -37,6 +37,7 @@ def summarize(plan: LoadPlan, replayed: Replayed, timings: list[Timing], lengths
     metrics |= {
         **loop,
         "duration_s": duration_s(timings),
+        "stalled_s": stalled_s(timings, replayed.cut_token_s),
         "concurrency": plan.concurrency,
         "peak_in_flight": peak_in_flight(timings),
         "mean_in_flight": _mean_in_flight(plan, timings),
@@ -67,7 +68,6 @@ def _figures(timings: list[Timing], seconds: float, replayed: Replayed) -> Metri
         "completed": len(completed),
         "failed": failed,
         "timeouts": sum(timing.outcome == "timeout" for timing in timings),
-        "stalled_s": stalled_s(timings, replayed.cut_token_s),
         "error_rate": failed / len(timings) if timings else None,
         "output_tokens": output_tokens,
         "requests_per_s": len(completed) / seconds,

@@ -31,6 +31,10 @@ async def read_stamped(response: aiohttp.ClientResponse, feed: Callable[[bytes, 
         tap = _Tap(transport, content, feed, phase % BATCH)
         try:
             await tap.ended
+        except asyncio.CancelledError:
+            # When an answer runs out of time, its last token tells a stall from a slow server.
+            tap.flush()
+            raise
         finally:
             tap.remove()
         # After a framing error aiohttp closes the connection and tells the reader nothing.
@@ -64,18 +68,18 @@ class _Tap(asyncio.Protocol):
         held = self._held
         held.append((data, time.monotonic()))
         if not data.endswith(_MID_STREAM):
-            self._flush()
+            self.flush()
         elif len(held) == self._batch:
             # Not now, while the other streams' chunks of this step are waiting to be stamped.
-            self._timer = self._loop.call_later(self._delay_s, self._flush)
+            self._timer = self._loop.call_later(self._delay_s, self.flush)
 
     def eof_received(self) -> bool | None:
-        self._flush()
+        self.flush()
         self.remove()
         return self._inner.eof_received()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._flush()
+        self.flush()
         self.remove()
         self._inner.connection_lost(exc)
 
@@ -93,7 +97,7 @@ class _Tap(asyncio.Protocol):
         if not self.ended.done():
             self.ended.set_result(None)
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         if self._timer:
             self._timer.cancel()
         held, self._held, self._batch = self._held, [], BATCH
