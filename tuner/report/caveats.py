@@ -1,5 +1,6 @@
 """What a reader must know before trusting a figure."""
 
+from tuner.search.conditions import handicap
 from tuner.search.confirmation import searched_as
 from tuner.search.noise import FLOOR, measured_noise
 from tuner.search.verdict import unmeasured_text
@@ -36,6 +37,8 @@ def study_caveats(study: Study) -> list[str]:
     caveats = []
     if study.simulated:
         caveats.append("Simulated: these figures come from the simulator and say nothing about a real server.")
+    if study.verdict and study.reason:
+        caveats.append(f"It was submitted again and did not go on: {study.reason}.")
     if (baseline := baseline_of(study.trials)) is None:
         return caveats
     if study.setup["engine_version"] is None:
@@ -56,6 +59,8 @@ def study_caveats(study: Study) -> list[str]:
     if (featured := study.featured) and featured is not baseline:
         prefix = config_label(featured.speculative_config)
         caveats += [f"{prefix}: {each}" for each in _trial_caveats(study, featured, known=caveats)]
+        if how := handicap(featured, baseline):
+            caveats.append(f"{prefix} {how}, which may have slowed it.")
         fidelity = searched_as(study.trials, featured).fidelity
         if study.rechecked:
             caveats.append("Only the earlier study's leader was measured again, and its answers were not scored again.")

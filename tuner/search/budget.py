@@ -26,7 +26,10 @@ def starts_left(budget: Budget, trials: list[Trial]) -> int:
     ]
     left = budget.starts - len(charged)
     if budget.minutes and (typical_s := typical_duration_s(trials)):
-        spent_s = sum(typical_s if trial.state == "running" else trial.duration_s for trial in charged)
+        # Candidates that start together must not spend the confirmation's time, and may load longer than the baseline.
+        known = any(trial.role == "search" and trial.state == "complete" for trial in trials)
+        running_s = max(trial.duration_s for trial in trials if trial.state == "complete") * (1 if known else 2)
+        spent_s = sum(running_s if trial.state == "running" else trial.duration_s for trial in charged)
         left = min(left, int((budget.minutes * 60 - spent_s) / typical_s))
     return max(0, left)
 
@@ -42,7 +45,8 @@ def confirmation_starts_left(budget: Budget, trials: list[Trial]) -> int:
     """The room that the search kept is not lost because its last trial took longer than expected."""
     by_starts = starts_left(Budget(starts=budget.starts), trials)
     made = [trial for trial in trials if trial.role == "confirmation" and trial.state != "interrupted"]
-    in_time = not budget.minutes or sum(trial.duration_s for trial in trials) < budget.minutes * 60
+    spent_s = sum(trial.duration_s for trial in trials if trial.state != "interrupted")
+    in_time = not budget.minutes or spent_s < budget.minutes * 60
     # A baseline that was started for a confirmation gets its partner.
     owed = bool(made) and made[-1] is trials[-1] and made[-1].speculative_config is None
     first = not any(trial.speculative_config for trial in made) and in_time

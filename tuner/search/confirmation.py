@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 from msgspec.structs import replace
 
+from tuner.search.conditions import handicap
 from tuner.search.gain import Pair, pooled_gain
 from tuner.search.noise import FLOOR, StartNoise, measured_noise
 from tuner.search.ranking import judge, objective_value
@@ -20,6 +21,8 @@ Standing = Literal["unconfirmed", "holds", "open", "broke", "no_gain"]
 MAX_ROUNDS = 3
 # KV capacities this close are the same memory price.
 _SAME_MEMORY = 0.02
+# The most that another host, or neighbours, are taken to cost a trial.
+_HANDICAP = 0.15
 
 
 def enough(spec: StudySpec, gain: Gain | None) -> bool:
@@ -102,6 +105,19 @@ def contenders(spec: StudySpec, trials: list[Trial]) -> list[Trial]:
         ordered.append(_cheapest_of_the_best(spec, left))
         left = [trial for trial in left if trial is not ordered[-1]]
     return ordered
+
+
+def to_confirm(spec: StudySpec, trials: list[Trial]) -> list[Trial]:
+    """The contenders. With none, a near miss that was not measured as its baseline was gets a fair round."""
+    if order := contenders(spec, trials):
+        return order
+    ratios = {each.number: each.gain.ratio for each in trials if each.role == "search" and each.feasible and each.gain}
+    if not ratios:
+        return []
+    best = trials[max(ratios, key=lambda number: ratios[number])]
+    near = (1 + spec.objective.min_gain) * (1 - _HANDICAP) <= ratios[best.number] < 1 + spec.objective.min_gain
+    undecided = near and standing(spec, trials, best) not in ("broke", "no_gain")
+    return [best] if undecided and handicap(best, baseline_of(trials)) else []
 
 
 def _cheapest_of_the_best(spec: StudySpec, best_first: list[Trial]) -> Trial:

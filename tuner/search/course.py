@@ -6,13 +6,13 @@ from tuner.search.budget import CONFIRMATION_STARTS, confirmation_starts_left, s
 from tuner.search.carry_over import CarryOver
 from tuner.search.confirmation import (
     add_noise,
-    contenders,
     is_void,
     judge_round,
     latest_baseline,
     more_starts_could_settle,
     rounds_of,
     standing,
+    to_confirm,
 )
 from tuner.search.fidelity import Score, apply_scores
 from tuner.search.optimizer import Optimizer
@@ -68,7 +68,7 @@ class Course:
 
     def _confirmation(self) -> Step | None:
         spec, trials = self._spec, self._trials
-        if not (order := contenders(spec, trials)) or sum(map(is_void, trials[self._first :])) >= _MAX_VOID:
+        if not (order := to_confirm(spec, trials)) or sum(map(is_void, trials[self._first :])) >= _MAX_VOID:
             return None
         best, found = order[0], standing(spec, trials, order[0])
         if found == "holds" or (found == "open" and not more_starts_could_settle(spec, trials, best)):

@@ -3,12 +3,12 @@
 from tuner.search.budget import CONFIRMATION_STARTS
 from tuner.search.confirmation import (
     baseline_misses,
-    contenders,
     enough,
     is_void,
     more_starts_could_settle,
     rounds_of,
     standing,
+    to_confirm,
     unmet_baseline,
 )
 from tuner.search.noise import FLOOR, measured_noise
@@ -59,7 +59,7 @@ def _from_measurements(spec: StudySpec, trials: list[Trial]) -> Verdict:
         return Verdict("inconclusive", None, f"No answer: {problem}.")
     candidates = [trial for trial in ranked(spec, trials) if trial.role == "search"]
     measured = [trial for trial in candidates if objective_value(spec, trial) is not None]
-    if order := contenders(spec, trials):
+    if order := to_confirm(spec, trials):
         return _by_confirmation(spec, trials, order)
     if unscaled := [
         trial for trial in measured if trial.feasible and trial.gain is None and objective_value(spec, trial)
