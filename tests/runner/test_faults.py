@@ -62,8 +62,15 @@ def test_a_taken_port_is_not_blamed_on_the_config(workspace, on_cluster):
     assert len({start["argv"][-1] for start in workspace.events("start")[1:]}) == 2
 
 
+def test_a_config_that_takes_its_worker_down_is_given_up_after_five_starts(workspace, on_cluster):
+    fatal = wrapped(workspace, 'if "--speculative-config" in sys.argv: sys.exit(os.kill(os.getppid(), 9))')
+    result = workspace.json("run", workspace.study(engine=fatal), status=3)
+    assert states(result) == ["complete", *["interrupted"] * 4, "failed"]
+    assert result["trials"][-1]["reason"].startswith("in 5 starts, the Ray worker was lost")
+
+
 def test_another_server_on_the_port_is_never_measured(workspace, on_cluster):
-    script = workspace.folder / "bin" / "vllm"
+    script = workspace.folder / "bin" / "spectune-sim"
     script.parent.mkdir()
     script.write_text(f"#!{sys.executable}{WRAPPER.format(simulator=SIMULATOR, code=ANSWER_ON_THE_PORT)}")
     script.chmod(0o755)

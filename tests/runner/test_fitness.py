@@ -33,6 +33,7 @@ def test_the_first_worker_settles_the_accelerator():
     [
         (B, facts("0.34.0"), 'engine_version "0.35.0", and here it is "0.34.0"'),
         (B, facts(gpus=["L4 (12 GiB)"]), "hardware.gpus"),
+        (B, facts(cpu="y"), "hardware.cpu"),
         (OTHER_KIND, facts(), 'accelerator "L4", and here it is "H100"'),
         (B, None, "`vllm` is not a program on the worker"),
     ],
@@ -44,12 +45,11 @@ def test_a_node_that_differs_is_left_out_and_the_study_goes_on(node, found, why)
     assert nodes.wanted([A, node]).places_on(A) == 1
 
 
-@pytest.mark.parametrize("change", [{"cpu": "y"}, {"cores": 4}])
-def test_the_processor_matters_only_without_gpus(change):
+def test_the_number_of_cores_matters_only_without_gpus():
     for gpus, cards, admitted in ((1, ["L4"], True), (0, [], False)):
         nodes = study(gpus)
         assert nodes.admit(A, facts(gpus=cards))
-        assert nodes.admit(B, facts(gpus=cards, **change)) is admitted
+        assert nodes.admit(B, facts(gpus=cards, cores=4)) is admitted
 
 
 def test_a_resumed_study_that_fits_no_node_is_refused_though_an_autoscaler_could_add_more():
@@ -64,6 +64,16 @@ def test_an_autoscaler_is_asked_again_once_one_of_its_nodes_was_fit():
     nodes.admit(A, facts())
     nodes.admit(B, None)
     assert nodes.wanted([B, GROUP]).places_on(GROUP) == 1
+
+
+def test_an_autoscaler_is_not_asked_for_unfit_nodes_without_end():
+    nodes, added = study(), [Node(8, 1, "L4", str(number)) for number in range(5)]
+    nodes.admit(A, facts())
+    for node in added:
+        assert nodes.wanted([GROUP])
+        nodes.admit(node, None)
+    with pytest.raises(PlacedError, match="not a program"):
+        nodes.wanted([*added, GROUP])
 
 
 def test_a_lost_node_is_waited_for_but_not_for_ever(monkeypatch):

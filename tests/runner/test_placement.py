@@ -17,6 +17,7 @@ def test_gpus_default_to_what_the_arguments_need_where_there_are_any():
     engine = Engine(args=["--tensor_parallel_size=2", "-pp", "3"])
     assert (gpus_per_trial(engine, NODES), gpus_per_trial(engine, [HEAD])) == (6, 0)
     assert gpus_per_trial(Engine(gpus=0), NODES) == 0
+    assert gpus_per_trial(Engine(accelerator="H100"), [HEAD]) == 1
 
 
 def test_a_cpu_trial_takes_the_whole_of_the_largest_live_node():

@@ -49,7 +49,7 @@ def laptop(service, tmp_path):
 
 def grid(laptop, name, depths, engine=H100, **keys):
     keys = {"search_space": [ngram({"min": 1, "max": depths})], "objective": UNBEATABLE} | keys
-    return laptop.study(name=name, model=f"org/{name}", engine=engine, budget={"starts": depths + 3}, **keys)
+    return laptop.study(name=name, model=f"org/{name}", engine=engine, **{"budget": {"starts": depths + 3}} | keys)
 
 
 def gpus_of(start):
@@ -99,6 +99,13 @@ def test_a_study_keeps_to_one_accelerator_and_a_trial_to_one_node(service, lapto
 )
 def test_a_study_that_fits_no_node_is_refused(laptop, engine, message):
     assert message in laptop.run("submit", grid(laptop, "huge", 1, engine=engine), status=2).stderr
+
+
+@pytest.mark.parametrize("parallel", [1, 2])
+def test_the_budget_limits_the_trials_side_by_side_and_neighbours_are_named(laptop, parallel):
+    study = laptop.json("submit", grid(laptop, f"p{parallel}", 2, budget={"parallel": parallel}), "--follow")
+    assert [trial["server"]["neighbours"] for trial in study["trials"]] == [0, parallel - 1, parallel - 1]
+    assert any("shared its node with 1 other trial" in each for each in study["warnings"]) == (parallel == 2)
 
 
 def test_two_studies_share_the_gpus(service, laptop):

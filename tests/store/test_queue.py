@@ -8,13 +8,15 @@ import pytest
 from tests.contract.server import eventually
 from tests.search.studies import measured, spec
 from tests.store.support import queue, record, row_counts, started, states
+from tuner.store import removal
 from tuner.store.answers import AnswerFiles
 from tuner.store.optuna_storage import optuna_storage
-from tuner.store.queue import Tally, fail_unstarted, tally, unfinished
+from tuner.store.queue import Tally, complete_cancel, fail_unstarted, tally, unfinished
 from tuner.store.reader import NoSuchStudy
 from tuner.store.removal import StillRunning, cancel, delete
 from tuner.store.writer import LeaseLost, StudyWriter
 from tuner.study.answers import Answer
+from tuner.study.results import Verdict
 
 
 def take(store, name="s", upload="first"):
@@ -40,6 +42,28 @@ def test_the_queue_holds_unfinished_submissions_oldest_first(store):
     assert list(unfinished(store).items()) == [("z", "first"), ("a", "other")]
     trials = {"complete": 2, "running": 1, "interrupted": 1}
     assert tally(store) == Tally({"running": 2, "finished": 1, "queued": 1}, trials, 3)
+
+
+@pytest.mark.parametrize("end", [cancel, lambda store, name: fail_unstarted(store, name, "second", "no node")])
+def test_a_finished_study_that_is_queued_again_and_never_starts_keeps_its_verdict(store, end):
+    verdict = Verdict("leave_off", 0, "Leave it off.")
+    under_way(store).close("finished", verdict=verdict)
+    queue(store, upload="second", stored=store.study("s"))
+    assert store.study("s").verdict is None
+    end(store, "s")
+    study = store.study("s")
+    assert (study.state, study.verdict, bool(study.reason)) == ("finished", verdict, True)
+
+
+def test_a_cancel_that_its_holder_never_saw_is_completed(store, monkeypatch):
+    monkeypatch.setattr(removal, "_STOP_S", 0)
+    writer = under_way(store)
+    assert cancel(store, "s").state == "running"
+    writer.close("queued")
+    queue(store, "other")
+    for name in ("s", "other"):
+        complete_cancel(store, name)
+    assert (states(store)[0], states(store, "other")[0]) == ("cancelled", "queued")
 
 
 def test_a_submission_loses_to_another_or_a_start_that_came_first(store):

@@ -66,10 +66,13 @@ def submit(
     if follow:
         say(news)
         try:
-            show_result(_followed(client, found), as_json, where)
+            found = _followed(client, found)
         except KeyboardInterrupt:
             say(f"The study goes on. To stop it: spectune cancel {name} {where}")
             raise typer.Exit(130) from None
+        if found.state == "finished" and found.reason:
+            raise InputError(f"{name} did not go on, and keeps its earlier result: {found.reason}")
+        show_result(found, as_json, where)
     elif as_json:
         say(news)
         print_json(study_document(found))

@@ -1,5 +1,6 @@
 """A program whose whole process tree ends when told to, or when its owner dies."""
 
+import contextlib
 import subprocess
 import tempfile
 import uuid
@@ -35,5 +36,7 @@ class Supervised:
 
     def stop(self) -> None:
         self.tree.end(_STOP_GRACE_S)
-        self.process.wait()
+        # A process that is stuck in a driver outlasts SIGKILL. The next trial waits for the GPUs' memory.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(1)
         self._watchdog.dismiss()

@@ -61,9 +61,9 @@ class Server:
                 raise EngineFailure(f"not healthy after {self._engine.start_timeout_s:g} s (`engine.start_timeout_s`)")
             on_phase("downloading" if downloading else "starting")
             time.sleep(_POLL_S)
-        self._require_own_port()
+        self.require_own_port()
 
-    def _require_own_port(self) -> None:
+    def require_own_port(self) -> None:
         """Another server's figures must never pass for ours. An engine in a container has no listener in its tree."""
         listeners, command = self._port.listeners(), self._engine.command
         ours = listeners & {process.pid for process in self._program.tree.members()}

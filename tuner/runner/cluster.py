@@ -59,6 +59,8 @@ def connected(address: str | None) -> Iterator[None]:
         starting = stack.enter_context(contextlib.ExitStack())
         starting.enter_context(_environment(private_home))
         stack.enter_context(_environment(variables | {"RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1"}))
+        # Ray reports a lost worker on stdout, which is for results.
+        stack.enter_context(contextlib.redirect_stdout(sys.stderr))
         import ray
 
         watchdogs = stack.enter_context(contextlib.ExitStack())
@@ -66,8 +68,7 @@ def connected(address: str | None) -> Iterator[None]:
         # Ray would replace our SIGTERM handler with ones that exit at once, before the engine is stopped.
         stack.enter_context(mock.patch("ray._private.utils.set_sigterm_handler", create=True))
         try:
-            with contextlib.redirect_stdout(sys.stderr):
-                ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **options)
+            ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **options)
         except Exception as error:
             what = f"cannot connect to Ray at {address}" if address else "Ray did not start"
             raise SpectuneError(f"{what}: {str(error).strip().splitlines()[0]}") from None

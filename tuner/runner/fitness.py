@@ -1,4 +1,4 @@
-"""Which nodes may run a study's trials: all must have the same engine and the same accelerator."""
+"""Which nodes may run a study's trials: all must have the same engine and the same hardware."""
 
 import json
 import time
@@ -12,14 +12,15 @@ from tuner.study.schema import StudySpec
 Facts = dict[str, Any]
 
 PATIENCE_S = 900
+_MAX_UNFIT = 5
 RENAME = "Restore it to go on, or give this study another `name`"
 
 
 def mismatch(name: str, measured: Facts, found: Facts) -> PlacedError | None:
-    """Beside GPUs the processor may differ, since a confirmation's two starts share a worker."""
+    """The processor matters beside GPUs too, since it schedules every step. How many cores it has does not."""
     keys = ["engine_version", "gpus", "accelerator"]
     pairs = {key: (measured[key], found[key]) for key in keys if key in measured}
-    kinds = ["gpus"] if measured["hardware"]["gpus"] else ["gpus", "cpu", "cores"]
+    kinds = ["gpus", "cpu"] if measured["hardware"]["gpus"] else ["gpus", "cpu", "cores"]
     pairs |= {f"hardware.{key}": (measured["hardware"][key], found["hardware"][key]) for key in kinds}
     for what, (before, now) in pairs.items():
         if before != now:
@@ -43,6 +44,7 @@ class Fitness:
         engine = self._spec.engine
         if facts is None:
             fix = "install vLLM there, or give the path of its `vllm`"
+            fix = f"ask the operator to mend the engine `{engine.name}`" if engine.name else fix
             message = f"`{engine.command[0]}` is not a program on the worker; {fix}"
             self.unfit[node.id] = PlacedError(("engine", "command"), message)
             return False
@@ -60,7 +62,8 @@ class Fitness:
         accelerator = engine.accelerator or (self.facts or {}).get("accelerator")
         causes = [self.unfit[node.id] for node in nodes if node.id in self.unfit]
         # An autoscaler would add more of the nodes that were found unfit, for ever.
-        usable = [node for node in nodes if node.id not in self.unfit and (node.id or self.by_node or not causes)]
+        may_grow = not causes or (self.by_node and len(self.unfit) < _MAX_UNFIT)
+        usable = [node for node in nodes if node.id not in self.unfit and (node.id or may_grow)]
         try:
             found = reservation(engine.gpus or 0, accelerator, usable)
         except PlacedError as error:

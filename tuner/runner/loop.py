@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import threading
 import time
 from collections import Counter
 from dataclasses import dataclass
@@ -16,7 +17,9 @@ from tuner.runner.pool import Pool
 from tuner.runner.remote import RemoteWorker, WorkerLost, wait_for_any
 from tuner.runner.time_left import TimeLeft
 from tuner.search.budget import CONFIRMATION_STARTS, typical_duration_s
+from tuner.search.conditions import NEIGHBOURS
 from tuner.search.course import Step
+from tuner.store.outage import DatabaseAway
 from tuner.study.results import Progress
 from tuner.study.schema import StudySpec
 from tuner.study.space import config_key
@@ -27,10 +30,12 @@ _CANCEL_S = 8
 _MAX_LOSSES = 5
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Running:
     step: Step
     clock: TimeLeft
+    neighbours: int = 0
+    """The most of the study's other trials that were on its node at once."""
 
 
 class Loop:
@@ -40,13 +45,16 @@ class Loop:
         self._latest: RemoteWorker | None = None
         self._losses: Counter[str] = Counter()
 
-    def run(self) -> None:
+    def run(self, stop: threading.Event) -> None:
         try:
             # Asked before there is a worker, so that a study that has ended waits for none.
             while step := self._ledger.next_step():
                 self._start(step, self._worker_for(step))
                 self._run_side_by_side()
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, DatabaseAway | KeyboardInterrupt):
+                # Or each result would wait for the database afresh.
+                stop.set()
             self._wind_down()
             raise
 
@@ -88,15 +96,23 @@ class Loop:
         worker.start(self._ledger.start(step))
         self._running[worker] = _Running(step, TimeLeft(typical_duration_s(self._ledger.trials), loads_s))
         self._latest = worker
+        together = [each for other, each in self._running.items() if other.node == worker.node]
+        for each in together:
+            each.neighbours = max(each.neighbours, len(together) - 1)
+
+    def _record(self, worker: RemoteWorker, outcome: Outcome) -> None:
+        running = self._running[worker]
+        outcome.trial.server[NEIGHBOURS] = running.neighbours
+        for trial in self._ledger.record(running.step, outcome):
+            self._observer.finished(trial)
 
     def _end(self, worker: RemoteWorker) -> None:
-        step, lost = self._running[worker].step, False
+        lost = False
         try:
             outcome: Outcome = worker.result()
         except SpectuneError as error:
             outcome, lost = self._without_result(worker, error), True
-        for trial in self._ledger.record(step, outcome):
-            self._observer.finished(trial)
+        self._record(worker, outcome)
         del self._running[worker]
         trial = outcome.trial
         if lost:
@@ -113,7 +129,8 @@ class Loop:
     def _without_result(self, worker: RemoteWorker, error: SpectuneError) -> Outcome:
         trial = replace(self._running[worker].step.trial, state="interrupted", reason=str(error).rstrip("."))
         self._losses[key := config_key(trial.speculative_config)] += 1
-        if isinstance(error, WorkerLost) and error.out_of_memory:
+        # Ray picks whom to kill for memory, so the first time may be a neighbour's doing.
+        if isinstance(error, WorkerLost) and error.out_of_memory and self._losses[key] > 1:
             trial.state, trial.feasible = "failed", False
         elif self._losses[key] >= _MAX_LOSSES:
             trial.state, trial.feasible, trial.reason = "failed", False, f"in {_MAX_LOSSES} starts, {trial.reason}"
@@ -129,9 +146,12 @@ class Loop:
             wait_for_any(left, 0.2)
             for worker in [worker for worker in left if worker.ready()]:
                 left.remove(worker)
-                with contextlib.suppress(SpectuneError):
-                    for trial in self._ledger.record(self._running[worker].step, worker.result()):
-                        self._observer.finished(trial)
+                step = self._running[worker].step
+                # One worker's error must not cost the others' results.
+                with contextlib.suppress(Exception):
+                    # A confirmation's baseline is of no use without its partner, so it is not to be charged.
+                    if step.baseline or step.trial.role != "confirmation":
+                        self._record(worker, worker.result())
 
     def _progress(self) -> Progress:
         (worker, oldest), newest = next(iter(self._running.items())), list(self._running.values())[-1]

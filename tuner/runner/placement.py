@@ -41,7 +41,7 @@ def node_of(resources: Mapping[str, float], node_id: str | None = None) -> Node:
 def gpus_per_trial(engine: Engine, nodes: list[Node]) -> int:
     if engine.gpus is not None:
         return engine.gpus
-    return gpus_needed(engine.args) if any(node.gpus for node in nodes) else 0
+    return gpus_needed(engine.args) if engine.accelerator or any(node.gpus for node in nodes) else 0
 
 
 def reservation(gpus: int, accelerator: str | None, nodes: list[Node]) -> Reservation:

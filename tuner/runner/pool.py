@@ -78,7 +78,7 @@ class Pool:
                 self._release(worker)
         self._state_claim(count, fit)
         self._request(wanted, count - len(self._usable()))
-        self._watch_waiting()
+        self._watch_waiting(sum(wanted.places_on(node) for node in fit if node.id) if wanted else 0)
 
     def give_way(self) -> None:
         """Between trials: give back the workers that another study is owed."""
@@ -125,13 +125,13 @@ class Pool:
         while wanted and len(self.having("requested")) < owed:
             self._workers.append(RemoteWorker(wanted, list(self._fitness.unfit)))
 
-    def _watch_waiting(self) -> None:
+    def _watch_waiting(self, places: int) -> None:
         since = None if self._usable() else self._claim.waiting_since
         waited_s = time.monotonic() - since if since else 0
         if waited_s > _SAY_WAITING_S and not self._said_waiting:
             self._say("Waiting for a Ray worker with free resources.")
         self._said_waiting = waited_s > _SAY_WAITING_S
-        if waited_s > PATIENCE_S and self.having("gpus_occupied"):
+        if waited_s > PATIENCE_S and 0 < places <= len(self.having("gpus_occupied")):
             fix = "end that process (nvidia-smi names it), and go on with the study"
             raise SpectuneError(
                 f"a process outside Ray has held the GPUs' memory for {PATIENCE_S // 60} minutes; {fix}"

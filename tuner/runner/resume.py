@@ -12,12 +12,10 @@ from tuner.study.secrets import without_secrets
 
 
 def has_finished(stored: Study, plan: Plan) -> bool:
-    return stored.state == "finished" and bool(baseline_of(stored.trials)) and same_budget(stored, plan)
-
-
-def same_budget(stored: Study, plan: Plan) -> bool:
+    """A finished study has a `reason` if it never went on with the budget that it was last given."""
     before, now = stored.spec.budget, plan.spec.budget
-    return (before.starts, before.minutes) == (now.starts, now.minutes)
+    spent = (before.starts, before.minutes) == (now.starts, now.minutes) and not stored.reason
+    return stored.state == "finished" and bool(baseline_of(stored.trials)) and spent
 
 
 def measured_facts(stored: Study | None) -> Facts | None:
@@ -47,6 +45,9 @@ def difference(stored: Study, plan: Plan) -> PlacedError | None:
         return PlacedError(("trace",), f"the trace has changed since the study `{name}` was {done}")
     if found := _difference(_conditions(stored.spec), _conditions(plan.spec), ()):
         place, before, now = found
+        if stored.upload and place[:2] in (("engine", "command"), ("engine", "env")):
+            change = f"the operator has changed its `{'.'.join(map(str, place[1:]))}` from {before} to {now}"
+            return PlacedError(("engine",), f"since the study `{name}` was {done} on this engine, {change}")
         return PlacedError(place, f"this is {now}, but the study `{name}` was {done} with {before}")
     return None
 

@@ -109,7 +109,7 @@ def _run_trials(
     paused: StudyState = "queued" if venue.upload else "interrupted"
     try:
         with contextlib.closing(Ledger(plan, setup, store, writer, earlier, patiently, observer.say)) as ledger:
-            Loop(plan.spec, ledger, pool, heartbeat, observer).run()
+            Loop(plan.spec, ledger, pool, heartbeat, observer).run(venue.stop)
             verdict = ledger.verdict()
     except Stopped:
         if heartbeat.lost:

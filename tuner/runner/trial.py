@@ -138,6 +138,8 @@ class TrialRun:
         self._warm_up(server, target)
         for name in self._plans:
             self._measure(server, target, name)
+        # Behind a wrapper, a stranger on the port shows only once the engine listens too.
+        server.require_own_port()
         if self._baseline is None:
             self._consult(server, target)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import socket
 import threading
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from tuner.engine.vacancy import GpusOccupied, Vacancy
 from tuner.home import empty_folder
 from tuner.runner.job import Job, Order, Outcome, Phase, Work
 from tuner.runner.trial import TrialRun
+from tuner.search.conditions import HOST
 from tuner.workload.spool import Spool
 
 
@@ -60,9 +62,11 @@ class Worker:
         order.trial.warnings += _restore_priority()
         self._run = run = TrialRun(self._job, order, self._cancelled)
         try:
-            return run.run()
+            outcome = run.run()
         finally:
             self._run = None
+        outcome.trial.server[HOST] = socket.gethostname()
+        return outcome
 
     def status(self, with_log: bool) -> tuple[Phase, str | None] | None:
         run = self._run

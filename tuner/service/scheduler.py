@@ -15,7 +15,7 @@ from tuner.service.planning import plan_upload
 from tuner.service.settings import Settings
 from tuner.service.uploads import Upload
 from tuner.store.outage import DatabaseAway
-from tuner.store.queue import fail_unstarted, unfinished
+from tuner.store.queue import complete_cancel, fail_unstarted, unfinished
 from tuner.store.reader import Store
 from tuner.store.writer import AlreadyRunning, LeaseLost
 from tuner.study.results import Progress, Trial
@@ -80,6 +80,7 @@ class Scheduler:
     def _run(self, name: str, upload: str, venue: Venue) -> None:
         log = _Log(name, self._say)
         try:
+            complete_cancel(self._store, name)
             study = self._store.find(name)
             if study is None or study.holder or study.state != "queued":
                 venue.stop.wait(_RETRY_S)

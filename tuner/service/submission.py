@@ -6,7 +6,7 @@ from tuner.errors import InputError
 from tuner.plan.prepare import Plan
 from tuner.runner.earlier import earlier_study
 from tuner.runner.placement import Node
-from tuner.runner.resume import difference, has_finished, same_budget
+from tuner.runner.resume import difference, has_finished
 from tuner.runner.study import gpus_on_cluster
 from tuner.service.planning import plan_upload
 from tuner.service.settings import Settings
@@ -16,6 +16,7 @@ from tuner.store.reader import Store
 from tuner.study.results import UNFINISHED, Study, baseline_of
 
 _ATTEMPTS = 3
+_ON_CPUS = "The cluster has no GPU at present, so the trials run on its CPUs. Set `engine.gpus` to insist on one."
 
 
 class Conflict(InputError):
@@ -35,7 +36,8 @@ def submit(upload: Upload, store: Store, settings: Settings, groups: list[Node])
             setup: dict[str, Any] = {"model": plan.spec.model, "engine_version": plan.check.version, "hardware": None}
             setup |= {"gpus": gpus_on_cluster(plan, groups), "trace_sha256": plan.trace.sha256}
             setup = stored.setup if stored and baseline_of(stored.trials) else setup
-            if enqueue(store, plan.spec, setup, plan.notes, upload.id, stored):
+            notes = [*plan.notes, *[_ON_CPUS] * (plan.spec.engine.gpus is None and not setup["gpus"])]
+            if enqueue(store, plan.spec, setup, notes, upload.id, stored):
                 unused = Upload.stored(stored.upload) if stored and stored.upload else None
                 return store.study(plan.spec.name), True
         raise Conflict(f"the study `{plan.spec.name}` is being changed by someone else; submit it again")
@@ -52,8 +54,9 @@ def _is_repeat(stored: Study, plan: Plan) -> bool:
     if (unfinished or baseline_of(stored.trials)) and (found := difference(stored, plan)):
         fix = f"Restore it, give this study another `name`, or `spectune delete {name}`"
         raise Conflict(str(plan.file.error(found.place, f"{found}. {fix}")))
-    if stored.holder and not same_budget(stored, plan):
+    same_budget = stored.spec.budget == plan.spec.budget
+    if stored.holder and not same_budget:
         fix = f"submit it when it has ended, or after `spectune cancel {name}`, which keeps its trials"
         raise Conflict(str(plan.file.error(("budget",), f"`{name}` is running with another budget; {fix}")))
-    on_its_way = unfinished and same_budget(stored, plan) and (stored.holder or Upload.stored(stored.upload).exists())
+    on_its_way = unfinished and same_budget and (stored.holder or Upload.stored(stored.upload).exists())
     return bool(on_its_way) or has_finished(stored, plan)

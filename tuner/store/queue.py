@@ -18,6 +18,8 @@ def enqueue(
 ) -> bool:
     """Queue a new study, or `stored` again. False if another submission or a start came first."""
     values = fresh_columns(spec, setup, notes) | {"state": "queued", "upload": upload}
+    # It is hidden while the study waits, and stands again if that never starts.
+    del values["verdict"]
     try:
         with store.transaction() as connection:
             if stored is None:
@@ -44,9 +46,23 @@ def unfinished(store: Store) -> dict[str, str]:
 def fail_unstarted(store: Store, name: str, upload: str, reason: str) -> None:
     with store.transaction() as connection:
         if (row := store.idle_row(connection, name)) and row.upload == upload and row.state in UNFINISHED:
-            ended = {"state": "cancelled"} if row.cancelling else {"state": "failed", "reason": reason}
-            connection.execute(sa.update(studies).filter_by(id=row.id).values(**ended, holder=None))
-            interrupt_running_trials(connection, row.id)
+            end_idle(connection, row, None if row.cancelling else reason)
+
+
+def complete_cancel(store: Store, name: str) -> None:
+    """For a study whose holder stopped before it had seen the request."""
+    with store.transaction() as connection:
+        if (row := store.idle_row(connection, name)) and row.cancelling and row.state in UNFINISHED:
+            end_idle(connection, row, None)
+
+
+def end_idle(connection: sa.Connection, row: sa.Row[Any], failure: str | None) -> None:
+    """Fail a study that nobody runs, or else cancel it. One that had finished before keeps its answer."""
+    ended = {"state": "failed" if failure else "cancelled", "reason": failure}
+    if row.verdict:
+        ended = {"state": "finished", "reason": failure or "it was cancelled"}
+    connection.execute(sa.update(studies).filter_by(id=row.id).values(**ended, holder=None, progress=None))
+    interrupt_running_trials(connection, row.id)
 
 
 @dataclass(frozen=True)

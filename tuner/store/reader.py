@@ -87,7 +87,7 @@ class Store:
                 state=row.state,
                 created_at=row.created_at.replace(tzinfo=row.created_at.tzinfo or UTC).astimezone(UTC),
                 trials=_trials(connection, row.id),
-                verdict=msgspec.convert(row.verdict, Verdict | None),
+                verdict=msgspec.convert(row.verdict, Verdict | None) if row.state == "finished" else None,
                 reason=row.reason,
                 notes=row.notes,
                 holder=live_holder(row.holder, row.heartbeat, clock(connection)),

@@ -8,9 +8,9 @@ import sqlalchemy as sa
 from tuner.errors import InputError
 from tuner.store.answers import AnswerFiles
 from tuner.store.optuna_storage import delete_search
+from tuner.store.queue import end_idle
 from tuner.store.reader import Store
 from tuner.store.tables import studies
-from tuner.store.writer import interrupt_running_trials
 from tuner.study.results import UNFINISHED, Study
 
 _STOP_S = 30
@@ -30,8 +30,7 @@ def cancel(store: Store, name: str) -> Study:
             if not connection.execute(unfinished.values(cancelling=True)).rowcount:
                 break
             if row := store.idle_row(connection, name):
-                connection.execute(unfinished.values(state="cancelled", holder=None, progress=None))
-                interrupt_running_trials(connection, row.id)
+                end_idle(connection, row, None)
                 break
         if time.monotonic() > deadline:
             break

@@ -127,6 +127,7 @@ class Study(Struct):
     trials: list[Trial] = []
     verdict: Verdict | None = None
     reason: str | None = None
+    """Why it failed; or, of a finished study that was submitted again, why it did not go on."""
     notes: list[str] = []
     holder: str | None = None
     """The process that is running it."""
