@@ -1,9 +1,12 @@
 """A service on its own Ray and SQLite, used from a laptop that shares no files with it."""
 
+import contextlib
 import json
 import shlex
 import signal
+import sqlite3
 import subprocess
+import sys
 
 import httpx2
 import psutil
@@ -25,6 +28,10 @@ SECRETS = (TOKEN, "hf_operators_secret", "users-key-1234")
 @pytest.fixture(scope="module")
 def service(tmp_path_factory):
     with Service(tmp_path_factory.mktemp("service"), engines=ENGINES, max_upload_mib=1) as service:
+        version = service.workspace.folder / "version"
+        versioned = f'[ "$1" = --version ] && cat {version} 2> /dev/null || exec "$0" -m tuner.sim "$@"'
+        upgraded = {"command": ["sh", "-c", versioned, sys.executable]}
+        service.settings["engines"]["upgraded"] = service.settings["engines"]["default"] | upgraded
         yield service.start()
 
 
@@ -70,6 +77,28 @@ def test_a_remote_command_prints_what_it_prints_beside_the_database(service, own
     remote = owner.run(*command.split()).stdout
     assert remote.strip()
     assert remote == service.workspace.run(*command.split()).stdout
+
+
+def test_of_two_variables_the_servers_wins(owner, laptop):
+    laptop.env["SPECTUNE_DB"] = "elsewhere.db"
+    assert laptop.json("status", "done")["state"] == "finished"
+
+
+def test_a_submitted_study_is_not_retuned_outside_the_queue(service, owner):
+    refusal = service.workspace.run("retune", "done", "--trace", owner.folder / "trace.jsonl", status=2).stderr
+    assert "add `start_from: done`, and submit that" in refusal
+
+
+def test_a_finished_study_keeps_its_answer_if_it_cannot_go_on(service, laptop):
+    keys = {"name": "kept", "engine": {"name": "upgraded"}, "objective": UNBEATABLE}
+    before = laptop.json("submit", laptop.study(budget={"starts": 4}, **keys), "--follow")
+    (service.workspace.folder / "version").write_text("0.33.0")
+    larger = laptop.study(budget={"starts": 9}, **keys)
+    assert 'and here it is "0.33.0"' in laptop.run("submit", larger, "--follow", status=2).stderr
+    kept = laptop.json("recommend", "kept")
+    assert (kept["verdict"], kept["trials"]) == ("leave_off", before["trials"])
+    (service.workspace.folder / "version").unlink()
+    assert laptop.json("submit", larger, "--follow")["reason"] is None
 
 
 def test_the_routes_give_the_commands_json(service, owner):
@@ -136,6 +165,7 @@ def test_a_wrong_token_or_address_is_explained(laptop):
         ({"engine": {"name": "other"}}, "engine.name"),
         ({"engine": {"args": ["--trust_remote"]}}, "engine.args"),
         ({"engine": {"gpus": 1}}, "no node has more than 0"),
+        ({"engine": {"accelerator": "H100"}}, "the cluster has no H100"),
         ({"model": "/etc"}, "model"),
         ({"search_space": [ngram(4) | {"passthrough": True}]}, "passthrough"),
     ],
@@ -221,6 +251,15 @@ def test_bad_calls_get_json_errors(service, owner):
         response = service.http.request(method, route)
         assert (route, response.status_code) == (route, status)
         assert word in response.json()["error"]
+
+
+def test_an_unforeseen_error_is_named_and_logged(service, owner):
+    with contextlib.closing(sqlite3.connect(service.workspace.database, isolation_level=None)) as database:
+        database.execute("update spectune_studies set notes = '{' || notes where name = 'done'")
+        response = service.http.get("/v1/studies/done")
+        database.execute("update spectune_studies set notes = substr(notes, 2) where name = 'done'")
+    assert (response.status_code, "errors.log" in response.json()["error"]) == (500, True)
+    assert "Traceback" in (service.workspace.folder / "home" / "errors.log").read_text()
 
 
 def test_a_second_service_on_the_same_state_is_refused(service):

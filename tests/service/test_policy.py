@@ -6,7 +6,7 @@ import yaml
 
 from tests.contract.server import SIMULATOR
 from tests.plan.models import TARGET, write_model
-from tests.support import ngram, rows
+from tests.support import chat, ngram, rows
 from tuner.engine.proposers import OPTIONS
 from tuner.errors import InputError
 from tuner.plan.prepare import prepare
@@ -78,6 +78,7 @@ def draft(**options):
         (["--config", "trace.jsonl"], 0, "`--config` is not allowed"),
         (["--conf=trace.jsonl"], 0, "not allowed"),
         (["--max-model", "8"], 0, "write flags in full, such as `--max-model-len`"),
+        (["--config", "a.yaml"], 0, "ask the operator"),
         (["--max-model-lne", "8"], 0, "did you mean `--max-model-len`?"),
         (["--hf-overrides.architectures+", "X"], 0, "not allowed"),
         (["-cc.backend=evil.run"], 0, "`-cc.backend` is not allowed"),
@@ -256,6 +257,21 @@ def test_the_operator_widens_and_narrows_the_lists(service):
     assert "`revision` is not allowed" in service.refusal(search_space=[draft(revision="main")])
     assert "`other` is not allowed" in service.refusal(search_space=[plugin | {"other": 1}])
     assert "method `custom_class` is not" in service.refusal(search_space=[plugin | {"method": "custom_class"}])
+
+
+def test_the_operator_denies_a_method_and_keeps_an_abbreviated_flag(service):
+    service.settings["config_keys"] = {"deny": ["method=ngram"]}
+    assert "the method `ngram` is not allowed" in service.refusal()
+    service.settings["engines"]["sim"]["args"] = ["--max-model", "100"]
+    assert "already sets `--max-model-len`" in service.refusal(engine={"args": ["--max-model-len", "200"]})
+
+
+def test_prompts_cannot_grow_a_trace_past_the_limit(service):
+    service.settings["max_upload_mib"] = 1
+    service.workspace.trace([{"body": chat("word " * 20_000)}], "prompts.jsonl")
+    service.workspace.trace([{"prompt_tokens": 20_000, "output_tokens": 9}] * 20)
+    refusal = service.refusal(trace={"path": "trace.jsonl", "prompts": "prompts.jsonl"})
+    assert refusal.startswith("trace.jsonl: with its prompts it is over the limit of 1 MiB")
 
 
 def test_each_option_is_either_allowed_or_left_out_on_purpose():

@@ -62,6 +62,17 @@ def test_secrets_are_hidden_and_nothing_else():
     assert hide_secrets("keys: ['secret-2'] 2", engine) == "keys: ['<hidden>'] 2"
 
 
+def test_a_secret_is_known_by_its_name_in_every_spelling():
+    names = ("PGPASSWORD", "REDIS_PASS", "GITHUB_PAT", "AZURE_STORAGE_CONNECTION_STRING", "CLIENTSECRET")
+    public = ["--compilation-config.pass_config.fuse", "true", "--override-generation-config.max_new_tokens=9"]
+    public += ["-O3", "--compilation-config", '{"custom_pass": "mine"}']
+    args = ["--loader.secret_access_key=sesame", "--kv.extra.password", "sesame", *public]
+    env = dict.fromkeys(names, "sesame") | {"PATH": "/bin"}
+    clean = without_secrets(Engine(command=["docker", "run", "--env=HF_TOKEN=sesame"], args=args, env=env))
+    assert "sesame" not in clean.model_dump_json()
+    assert (clean.args[3:], clean.env["PATH"]) == (public, "/bin")
+
+
 CLEAN = """\
 name: Mixed
 model: Org/Model

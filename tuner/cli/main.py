@@ -75,7 +75,7 @@ def _before_any_command(
     db: Database = None,
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    if db:
+    if db and db != os.environ.get("SPECTUNE_DB"):
         os.environ["SPECTUNE_DB"] = db
         os.environ.pop("SPECTUNE_SERVER", None)
 

@@ -69,9 +69,16 @@ def prepare(path: Path, *, on_cluster: bool = False, vllm_version: str | None = 
     return prepare_file(read_study(path), on_cluster=on_cluster, vllm_version=vllm_version, ask_engine=ask_engine)
 
 
-def prepare_file(file: StudyFile, *, on_cluster: bool, vllm_version: str | None, ask_engine: bool) -> Plan:
+def prepare_file(
+    file: StudyFile,
+    *,
+    on_cluster: bool,
+    vllm_version: str | None,
+    ask_engine: bool,
+    max_paired_bytes: int | None = None,
+) -> Plan:
     with placed_in(file):
-        return _prepare(file, on_cluster, vllm_version, ask_engine)
+        return _prepare(file, on_cluster, vllm_version, ask_engine, max_paired_bytes)
 
 
 @contextmanager
@@ -82,7 +89,9 @@ def placed_in(file: StudyFile) -> Iterator[None]:
         raise file.error(error.place, str(error)) from None
 
 
-def _prepare(file: StudyFile, on_cluster: bool, vllm_version: str | None, ask_engine: bool) -> Plan:
+def _prepare(
+    file: StudyFile, on_cluster: bool, vllm_version: str | None, ask_engine: bool, max_paired_bytes: int | None
+) -> Plan:
     spec, notes = file.spec, list[str]()
     check_arguments(spec.engine)
     file_args = _config_file_arguments(spec.engine, file.folder, on_cluster, notes)
@@ -92,7 +101,7 @@ def _prepare(file: StudyFile, on_cluster: bool, vllm_version: str | None, ask_en
     _check_model_folders(spec, branches)
     if spec.objective.min_gain >= 1:
         notes.append(f"min_gain is a share: {spec.objective.min_gain:g} asks for {1 + spec.objective.min_gain:g}x.")
-    trace = read_source(spec.trace, spec.seed)
+    trace = read_source(spec.trace, spec.seed, max_paired_bytes)
     spec, schedule, load_notes = plan_schedule(spec, trace)
     site = survey(spec.engine, file.folder, on_cluster=on_cluster, version=vllm_version, ask_engine=ask_engine)
     checker = Checker(spec, Deployment([*(file_args or []), *spec.engine.args], file.folder), site, trace)

@@ -40,10 +40,13 @@ def write_retune(study: Study, trace: TraceSource, name: str | None, taken: dict
 
 def _document(study: Study, trace: TraceSource) -> dict[str, Any]:
     engine = inheriting_secrets(study.spec.engine)
+    name = study.spec.name
+    fix = f"copy its study file, change `name` and `trace`, add `start_from: {name}`"
+    if study.upload:
+        raise InputError(f"the study `{name}` belongs to a service; {fix}, and submit that")
     if any(HIDDEN in word for word in [*engine.command, *engine.args]):
-        fix = f"copy its study file, change `name` and `trace`, add `start_from: {study.spec.name}`, and run that"
         raise InputError(
-            f"the engine of `{study.spec.name}` has a secret inside an argument, which is not stored; {fix}"
+            f"the engine of `{name}` has a secret inside an argument, which is not stored; {fix}, and run that"
         )
     prompts = trace.prompts and str(Path(trace.prompts).absolute())
     update = {

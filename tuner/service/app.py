@@ -1,7 +1,10 @@
 """The HTTP API: who may call it, how errors look, and the routes beside the studies'."""
 
+import contextlib
 import hmac
+import traceback
 from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
 
@@ -15,6 +18,7 @@ from starlette.exceptions import HTTPException
 
 from tuner.access import digest
 from tuner.errors import InputError, SpectuneError
+from tuner.home import home
 from tuner.runner.nodes import autoscaled_groups, live_nodes
 from tuner.runner.placement import Node
 from tuner.service.lock import home_is_held
@@ -94,6 +98,14 @@ def _name_errors(app: FastAPI, store: Store) -> None:
         return json_response(
             {"error": str(error).replace(f"database {shown(store.url)}", "service's database")}, status
         )
+
+    @app.exception_handler(Exception)
+    def unforeseen(_request: Request, error: Exception) -> Response:
+        # This runs in a Ray worker, whose own log the operator would not find.
+        with contextlib.suppress(OSError), (home() / "errors.log").open("a", errors="replace") as log:
+            log.writelines([f"{datetime.now(UTC).isoformat()}\n", *traceback.format_exception(error)])
+        where = "the operator finds it in errors.log, in SPECTUNE_HOME"
+        return json_response({"error": f"an error in spectune ({type(error).__name__}); {where}"}, 500)
 
     @app.exception_handler(RequestValidationError)
     def bad_query(_request: Request, error: RequestValidationError) -> Response:

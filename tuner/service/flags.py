@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tuner.errors import resembles, suggest
-from tuner.service.allowed import Kind, long_flag
+from tuner.service.allowed import FLAGS, Kind, long_flag
 from tuner.service.locations import check_any, check_model, check_relative, texts_in
 from tuner.service.settings import Settings
 from tuner.study.document import Place, PlacedError
@@ -20,6 +20,8 @@ from tuner.study.secrets import secret_flag
 _FLAG = re.compile(r"-O[0-3]|(--[a-z][\w-]*|-[a-z]+)(\.[\w.-]+\+?)?(=.*)?", re.ASCII | re.DOTALL)
 _WORD = re.compile(r"-?\d+|\d*\.\d+[kmgtKMGT]?|\w[\w-]*", re.ASCII)
 _SEVERAL: tuple[Kind, ...] = ("words", "labels", "adapters", "secret", "added")
+# Flags in their own right, which only look like allowed ones.
+_NO_SLIPS = ("--config", "--chat-template", "--disable-log-requests")
 _ADAPTER_KEYS = ("name", "path", "base_model_name", "is_3d_lora_weight")
 
 
@@ -37,7 +39,8 @@ def check_flags(args: list[str], settings: Settings, operators: Collection[str])
     allowed, taken = settings.allowed_flags, {long_flag(each) for each in operators if each.startswith("-")}
     for use in _uses(args):
         flag, name = long_flag(use.argument), use.argument.partition("=")[0]
-        if flag in taken:
+        # The operator may have abbreviated it.
+        if flag in taken or any(each not in (*FLAGS, *_NO_SLIPS) and flag.startswith(each) for each in taken):
             raise PlacedError(use.place, f"the server's engine already sets `{flag}`; remove it")
         if not (kind := allowed.get(flag)):
             raise PlacedError(use.place, f"`{name}` is not allowed on this server; {_instead(flag, allowed)}")
@@ -78,10 +81,11 @@ def _require_no_secret(use: _Use, following: str, place: Place) -> None:
 
 
 def _instead(flag: str, allowed: Collection[str]) -> str:
-    if full := [each for each in allowed if each.startswith(flag)]:
-        return f"write flags in full, such as `{full[0]}`"
-    if resembles(flag, allowed):
-        return suggest(flag, allowed)
+    if flag not in _NO_SLIPS and flag not in FLAGS:
+        if full := [each for each in allowed if each.startswith(flag)]:
+            return f"write flags in full, such as `{full[0]}`"
+        if resembles(flag, allowed):
+            return suggest(flag, allowed)
     return "remove it, or ask the operator to add it to `arguments.allow`"
 
 

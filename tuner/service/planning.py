@@ -14,7 +14,7 @@ from tuner.study.loading import StudyFile, named_spaces, read_as_written
 from tuner.study.schema import StudySpec
 from tuner.study.trace_source import TraceSource
 
-_OUTSIDE = "this names a path outside the upload; send the study with `spectune submit`, which uploads its files"
+_OUTSIDE = "this names a path outside the upload; send that file too, as `spectune submit` does"
 
 
 def plan_upload(upload: Upload, settings: Settings) -> Plan:
@@ -24,7 +24,13 @@ def plan_upload(upload: Upload, settings: Settings) -> Plan:
         with placed_in(file):
             spec = admit(file.spec, settings)
             uploaded = _with_trace(spec, _uploaded_source(spec.trace, upload))
-        plan = prepare_file(replace(file, spec=uploaded), on_cluster=True, vllm_version=None, ask_engine=False)
+        plan = prepare_file(
+            replace(file, spec=uploaded),
+            on_cluster=True,
+            vllm_version=None,
+            ask_engine=False,
+            max_paired_bytes=settings.max_upload_bytes,
+        )
         plan.require_candidates()
     except InputError as error:
         raise InputError(upload.with_own_names(str(error))) from None

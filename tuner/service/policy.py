@@ -72,6 +72,8 @@ def _check_method(branch: Branch, place: Place, settings: Settings) -> None:
     method = branch.method
     # Planning turns the old names of `mtp` into `mtp`, and refuses the methods that never work.
     is_known = method in METHODS or (not branch.passthrough and (method.endswith("_mtp") or method in NEVER_METHODS))
+    if f"method={'mtp' if method.endswith('_mtp') else method}" in settings.config_keys.deny:
+        raise PlacedError(place, f"the method `{method}` is not allowed on this server; remove it")
     if not (is_known or f"method={method}" in settings.allowed_config_keys):
         raise PlacedError(place, f"the method `{method}` is not allowed on this server; {suggest(method, METHODS)}")
 

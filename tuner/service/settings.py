@@ -9,6 +9,7 @@ from typing import Annotated
 from pydantic import AfterValidator, Field, ValidationError, field_validator
 
 from tuner.engine.arguments import check_arguments
+from tuner.engine.proposers import METHODS
 from tuner.errors import resembles, suggest
 from tuner.service.allowed import CONFIG_KEYS, FLAGS, Kind, long_flag
 from tuner.study.document import Document, Place, PlacedError, Spelling, read_document
@@ -33,6 +34,10 @@ def _not_misspelt(known: Collection[str]) -> AfterValidator:
     """A misspelt denial would leave allowed what the operator meant to forbid."""
 
     def check(name: str) -> str:
+        if name in METHODS:
+            raise ValueError(f"write a method as `method={name}`")
+        if name not in known and (full := [each for each in known if each.startswith(name)]):
+            raise ValueError(f"write each name in full, such as `{full[0]}`")
         if name not in known and resembles(name, known):
             raise ValueError(f"`{name}` is not on the default list; {suggest(name, known)}")
         return name
@@ -63,7 +68,9 @@ class Arguments(Section):
 
 class ConfigKeys(Section):
     allow: list[Text] = Field(default=[])
-    deny: list[Annotated[Text, _not_misspelt(CONFIG_KEYS)]] = Field(default=[])
+    deny: list[Annotated[Text, _not_misspelt([*sorted(CONFIG_KEYS), *(f"method={each}" for each in METHODS)])]] = Field(
+        default=[]
+    )
 
 
 class NodeGroup(Section):

@@ -71,6 +71,8 @@ def read_document(
         raise InputError(f"{path}, line {line}: not valid YAML: {error.problem}{context}; {fix}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise InputError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None
+    except (LookupError, AttributeError):
+        raise InputError(f"{path}: not valid YAML: a value does not fit its `!!` tag; remove the tag") from None
 
 
 def _index(

@@ -9,7 +9,9 @@ from tuner.study.schema import Engine
 HIDDEN = "<hidden>"
 SECRET_FLAGS = {"--api-key": "VLLM_API_KEY", "--hf-token": "HF_TOKEN"}
 
-_SECRET_NAME = re.compile(r"(^|_)(TOKEN|KEY|APIKEY|SECRET|PASSWORD|PASSWD|CREDENTIALS?|AUTH|HEADERS)($|_)", re.I)
+_SECRET_WORDS = "TOKEN|KEY|APIKEY|PAT|CREDENTIALS?|AUTH|HEADERS|CONNECTION_STRING"
+# In lower case, `pass` is a word of vLLM's compiler.
+_SECRET_NAME = re.compile(rf"SECRET|PASSWORD|PASSWD|(?-i:_PASS$)|(^|_)({_SECRET_WORDS})($|_)", re.I)
 # The credentials in a URL, and a JSON string under a key with a secret's name.
 _EMBEDDED = re.compile(
     r"""(?P<head>://)(?P<secret>[^/@\s"']+)(?=@)|(?P<json_head>"(?P<key>[\w-]+)"\s*:\s*")(?P<text>(?:[^"\\]|\\.)+)"""
@@ -87,19 +89,26 @@ def _split(engine: Engine) -> tuple[Engine, list[str]]:
 
         return _EMBEDDED.sub(replace, value)
 
+    def without_assigned(argument: str) -> str:
+        name, equals, value = argument.partition("=")
+        is_secret = equals and name.isidentifier() and _SECRET_NAME.search(name)
+        return f"{name}={hide(value)}" if is_secret else without_embedded(argument)
+
     def clean(arguments: list[str]) -> list[str]:
         cleaned, after_secret_flag = [], False
         for argument in arguments:
             name, equals, value = argument.partition("=")
             if argument.startswith("--"):
-                after_secret_flag = secret_flag(argument) is not None
-                cleaned.append(f"{name}={hide(value)}" if after_secret_flag and equals else without_embedded(argument))
+                # `--flag.key VALUE` sets one key of a flag's JSON.
+                key = name.rpartition(".")[2].replace("-", "_") if "." in name else ""
+                after_secret_flag = bool(secret_flag(argument) or _SECRET_NAME.search(key))
+                kept = hide(value) if after_secret_flag and equals else without_assigned(value)
+                cleaned.append(f"{name}{equals}{kept}")
             elif after_secret_flag and not re.fullmatch(r"-[A-Za-z]{1,4}\d?", name):
                 cleaned.append(hide(argument))
             else:
                 after_secret_flag = False
-                assigns_secret = equals and name.isidentifier() and _SECRET_NAME.search(name)
-                cleaned.append(f"{name}={hide(value)}" if assigns_secret else without_embedded(argument))
+                cleaned.append(without_assigned(argument))
         return cleaned
 
     env = {key: hide(each) if _SECRET_NAME.search(key) else without_embedded(each) for key, each in engine.env.items()}

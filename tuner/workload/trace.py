@@ -54,13 +54,14 @@ def trace_files(patterns: list[str]) -> list[Path]:
     return list(files.values())
 
 
-def load_trace(files: list[Path], source: TraceSource, seed: int) -> Trace:
+def load_trace(files: list[Path], source: TraceSource, seed: int, max_paired_bytes: int | None = None) -> Trace:
+    """`max_paired_bytes` limits the text that requests without any get from `prompts`."""
     scan = scan_files(files, source, Spool())
     notes = reading_notes(scan)
-    return replayable(scan, [*notes, *select(scan, seed).notes], seed)
+    return replayable(scan, [*notes, *select(scan, seed).notes], seed, max_paired_bytes)
 
 
-def replayable(scan: Scan, notes: list[str], seed: int) -> Trace:
+def replayable(scan: Scan, notes: list[str], seed: int, max_paired_bytes: int | None = None) -> Trace:
     """The selected requests of a scan that kept their text."""
     source, spool = scan.source, scan.spool
     assert spool is not None
@@ -68,17 +69,21 @@ def replayable(scan: Scan, notes: list[str], seed: int) -> Trace:
     prompts = None
     if source.prompts:
         if without_text > _MAX_PAIRED:
-            fix = f"select a part with {setting('busiest_s')}, {setting('end')} or {setting('sample')}"
-            raise InputError(f"{source.path}: {without_text:,} requests are too many to pair with prompts; {fix}")
+            raise _too_much(source, f"{without_text:,} requests are too many to pair with prompts")
         prompts, prompt_notes = _read_prompts(source.prompts, spool, seed)
         notes = [*notes, *prompt_notes]
-    requests = _requests(scan, spool, prompts)
+    requests = _requests(scan, spool, prompts, max_paired_bytes)
     if prompts:
         notes += prompts.notes(Path(source.prompts or "").name)
     digest = hashlib.sha256()
     for request in requests:
         digest.update(msgspec.json.encode((request.time, request.session, request.tags)) + spool.read(request.body))
     return Trace(requests, spool, digest.hexdigest(), tuple(notes))
+
+
+def _too_much(source: TraceSource, cause: str) -> InputError:
+    fix = f"select a part with {setting('busiest_s')}, {setting('end')} or {setting('sample')}"
+    return InputError(f"{source.path}: {cause}; {fix}")
 
 
 def _require_requests(scan: Scan) -> int:
@@ -107,13 +112,13 @@ def _read_prompts(pattern: str, spool: Spool, seed: int) -> tuple[Prompts, list[
     return Prompts(scan.requests, spool, seed), [f"{Path(pattern).name}: {note}" for note in reading_notes(scan)]
 
 
-def _requests(scan: Scan, spool: Spool, prompts: Prompts | None) -> list[Request]:
+def _requests(scan: Scan, spool: Spool, prompts: Prompts | None, max_paired_bytes: int | None) -> list[Request]:
     rows, tag_sets = scan.requests, list(scan.requests.tags)
     times = rows.column("time")
     order = np.argsort(times, kind="stable")
     times = np.round(times[order] - times[order[0]], 6)
     columns = [rows.column(name)[order] for name in (*_COLUMNS, "prompt_tokens", "output_tokens")]
-    requests = []
+    requests, paired_bytes = [], 0
     values: tuple[Any, ...]
     # One row at a time: whole columns as lists would take more memory than the requests do.
     for values in zip(
@@ -130,6 +135,9 @@ def _requests(scan: Scan, spool: Spool, prompts: Prompts | None) -> list[Request
                 "messages" in taken,
                 taken.get("temperature"),
             )
+            paired_bytes += body[1]
+            if max_paired_bytes and paired_bytes > max_paired_bytes:
+                raise _too_much(scan.source, f"with its prompts it is over the limit of {max_paired_bytes >> 20:,} MiB")
             own_tags = tuple(sorted((dict(taken_tags) | dict(own_tags)).items()))
             # The recorded counts are those of another text.
             prompt_tokens = output_tokens = UNKNOWN
