@@ -77,7 +77,7 @@ def test_another_server_on_the_port_is_never_measured(workspace, on_cluster):
     try:
         result = workspace.json("run", workspace.study(engine={"command": [str(script)]}, objective=UNBEATABLE))
     finally:
-        psutil.Process(int((workspace.folder / "stranger").read_text())).kill()
+        psutil.Process(int((workspace.folder / "stranger").read_text())).terminate()
     assert states(result) == ["complete", "complete"]
     assert len(workspace.events("start")) == 2
 

@@ -145,7 +145,11 @@ class TrialRun:
 
     def _identify(self, server: Server) -> Target:
         spec, trial, config = self._job.spec, self._trial, self._trial.speculative_config or {}
-        served = server.api.served()
+        try:
+            served = server.api.served()
+        except SpectuneError:
+            server.check_serving("at start")
+            raise
         revision = server.cache.revision(spec.model, flag_value(spec.engine.args, "--revision"))
         trial.server |= {"max_model_len": served.max_model_len, "model_revision": revision}
         if "model" in config:
