@@ -25,7 +25,7 @@ def seconds(slots):
         with workspace.started("run", study) as run:
             while run.poll() is None:
                 time.sleep(0.1)
-                if not searching and "baseline: " in (workspace.folder / "background.log").read_text():
+                if not searching and "baseline: feasible" in (workspace.folder / "background.log").read_text():
                     searching = time.monotonic()
             ended = time.monotonic()
         assert [trial["state"] for trial in workspace.json("trials", "s")] == ["complete"] * (CANDIDATES + 1)

@@ -12,7 +12,7 @@ import psutil
 
 from benchmarks.harness import verdict
 from tests.clusters import Cluster
-from tests.contract.server import is_running
+from tests.contract.server import eventually, is_running
 from tests.postgres import Postgres
 from tests.service.support import Service
 from tests.support import UNBEATABLE, ngram
@@ -109,9 +109,12 @@ def main():
                 keys = {"name": name, "search_space": SPACE, "objective": UNBEATABLE, "budget": {"starts": 52}}
                 laptop.run("submit", laptop.study(**keys))
             store = Store(database)
+            home = cluster.head.family()[0].environ()["HOME"]
+            # The search for leftovers must be able to find an engine.
+            eventually(lambda: {p.pid for p in leftovers(cluster, home)} & set(service.workspace.engine_processes()))
             seen, kills = soak(store, killer, draw)
             time.sleep(10)
-            left = leftovers(cluster, cluster.head.family()[0].environ()["HOME"])
+            left = leftovers(cluster, home)
             studies = [store.study(name) for name in NAMES]
     kept = finished_trials(studies)
     lost = sum(kept.get(key) != trial for key, trial in seen.items())
