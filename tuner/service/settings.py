@@ -6,7 +6,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import AfterValidator, Field, ValidationError, field_validator
+from pydantic import AfterValidator, Field, ValidationError
 
 from tuner.engine.arguments import check_arguments
 from tuner.engine.proposers import METHODS
@@ -15,7 +15,7 @@ from tuner.service.allowed import CONFIG_KEYS, FLAGS, Kind, long_flag
 from tuner.study.document import Document, Place, PlacedError, Spelling, read_document
 from tuner.study.loading import explain
 from tuner.study.schema import Engine
-from tuner.study.section import Count, Positive, Section, Text, Whole
+from tuner.study.section import Count, Positive, Section, Text, Variables, Whole
 
 
 def _absolute(folder: str) -> str:
@@ -51,14 +51,7 @@ _Flag = Annotated[str, AfterValidator(_flag)]
 class EngineSettings(Section):
     command: Annotated[list[Text], Field(min_length=1)] = Field(default=["vllm"])
     args: list[str] = Field(default=[])
-    env: dict[str, str] = Field(default={})
-
-    @field_validator("env", mode="before")
-    @classmethod
-    def _plain_names(cls, env: object) -> object:
-        if isinstance(env, dict) and any(not name or "=" in name for name in env):
-            raise ValueError("write each variable as `NAME: value`, not `NAME=value`")
-        return env
+    env: Variables = Field(default={})
 
 
 class Arguments(Section):

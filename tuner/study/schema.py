@@ -7,7 +7,7 @@ from pydantic import Field, field_validator, model_validator
 
 from tuner.errors import suggest
 from tuner.study.metrics import CONSTRAINT_METRICS, LATENCY_METRICS, OBJECTIVE_METRICS, SPECULATION_METRICS
-from tuner.study.section import Count, Number, Positive, Section, Text, Whole
+from tuner.study.section import Count, Number, Positive, Section, Text, Variables, Whole
 from tuner.study.trace_source import TraceSource
 
 DEFAULT_DURATION_S = 120.0
@@ -24,17 +24,10 @@ class Engine(Section):
     name: Text | None = None
     command: Annotated[list[Text], Field(min_length=1)] = ["vllm"]
     args: list[str] = []
-    env: dict[str, str] = {}
+    env: Variables = {}
     gpus: Annotated[Whole, Field(ge=0)] | None = None
     accelerator: Text | None = None
     start_timeout_s: Positive = 900
-
-    @field_validator("env", mode="before")
-    @classmethod
-    def _plain_names(cls, env: object) -> object:
-        if isinstance(env, dict) and any(not name or "=" in name for name in env):
-            raise ValueError("write each variable as `NAME: value`, not `NAME=value`")
-        return env
 
 
 class Load(Section):
