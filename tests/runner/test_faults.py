@@ -24,6 +24,15 @@ if first:
     taken = socket.create_server(("127.0.0.1", int(sys.argv[sys.argv.index("--port") + 1])))
     sys.exit(subprocess.call(simulator))
 """
+TAKE_EVERY_PORT_OF_THE_FIRST_NODE = """
+node, crowded = os.environ["CUDA_VISIBLE_DEVICES"], pathlib.Path("crowded")
+if "--port" in sys.argv:
+    if not crowded.exists():
+        crowded.write_text(node)
+    if crowded.read_text() == node:
+        taken = socket.create_server(("127.0.0.1", int(sys.argv[sys.argv.index("--port") + 1])))
+        sys.exit(subprocess.call(simulator))
+"""
 # Another user's server, which is healthy and serves the same model. Ours is still loading when it answers.
 ANSWER_ON_THE_PORT = """
 if first:
@@ -31,7 +40,7 @@ if first:
     subprocess.run(stranger, env={"SPECTUNE_SIM": "{}"}, start_new_session=True)
     simulator = ["/bin/sleep", "100"]
 """
-# The stand-in for the driver reads the memory in use from a file.
+# The stand-in for the driver gives the first GPU that it is asked about the GiB in the file `used`, and others none.
 NVML = """
 import pathlib, types
 class NVMLError(Exception): pass
@@ -39,13 +48,29 @@ def nvmlInit(): pass
 def nvmlDeviceGetHandleByIndex(index): return index
 def nvmlDeviceGetName(handle): return "Card"
 def nvmlDeviceGetMemoryInfo(handle):
-    return types.SimpleNamespace(used=int(pathlib.Path({path!r}).read_text() or 0) * 2**30, total=80 * 2**30)
+    folder = pathlib.Path({folder!r})
+    if not (folder / "held").exists():
+        (folder / "held").write_text(str(handle))
+    used = (folder / "held").read_text() == str(handle) and int((folder / "used").read_text() or 0)
+    return types.SimpleNamespace(used=used * 2**30, total=80 * 2**30)
 """
 
 
 def wrapped(workspace, code):
     (workspace.folder / "wrapper.py").write_text(WRAPPER.format(simulator=SIMULATOR, code=code))
     return {"command": [sys.executable, "wrapper.py"]}
+
+
+def with_a_held_gpu(workspace):
+    """A node's environment."""
+    (workspace.folder / "used").write_text("70")
+    (workspace.folder / "driver").mkdir()
+    (workspace.folder / "driver" / "pynvml.py").write_text(NVML.format(folder=str(workspace.folder)))
+    return {"PYTHONPATH": str(workspace.folder / "driver")}
+
+
+def gpus_used(workspace):
+    return [start["env"]["CUDA_VISIBLE_DEVICES"] for start in workspace.events("start")]
 
 
 def states(study):
@@ -60,6 +85,19 @@ def test_a_taken_port_is_not_blamed_on_the_config(workspace, on_cluster):
     result = workspace.json("run", workspace.study(engine=wrapped(workspace, TAKE_THE_PORT), objective=UNBEATABLE))
     assert states(result) == ["complete", "complete"]
     assert len({start["argv"][-1] for start in workspace.events("start")[1:]}) == 2
+
+
+def test_a_trial_moves_to_another_node_after_four_taken_ports(workspace):
+    engine = wrapped(workspace, TAKE_EVERY_PORT_OF_THE_FIRST_NODE) | {"gpus": 1}
+    with Cluster() as cluster:
+        cluster.add(1)
+        cluster.add(1)
+        workspace.env |= cluster.env
+        result = workspace.json("run", workspace.study(engine=engine, objective=UNBEATABLE))
+    assert states(result) == ["interrupted", "complete", "complete"]
+    crowded = (workspace.folder / "crowded").read_text()
+    (other,) = {"10", "20"} - {crowded}
+    assert gpus_used(workspace) == [crowded] * 4 + [other] * 2
 
 
 def test_a_config_that_takes_its_worker_down_is_given_up_after_five_starts(workspace, on_cluster):
@@ -117,19 +155,26 @@ def test_a_worker_whose_disk_is_full_stops_the_study_without_blaming_the_config(
 
 
 def test_a_trial_starts_only_when_its_gpu_is_free(workspace):
-    used = workspace.folder / "used"
-    used.write_text("70")
-    (workspace.folder / "driver").mkdir()
-    (workspace.folder / "driver" / "pynvml.py").write_text(NVML.format(path=str(used)))
     with Cluster() as cluster:
-        cluster.add(1, env={"PYTHONPATH": str(workspace.folder / "driver")})
+        cluster.add(1, env=with_a_held_gpu(workspace))
         workspace.env |= cluster.env
         with workspace.started("run", workspace.study(engine={"gpus": 1}, objective=UNBEATABLE)) as process:
             eventually(lambda: "waiting for GPU memory" in printed(workspace), timeout_s=120)
             assert workspace.events("start") == []
-            used.write_text("0")
+            (workspace.folder / "used").write_text("0")
             assert process.wait(120) == 0, printed(workspace)
     assert workspace.json("status", "s")["setup"]["hardware"]["gpus"] == ["Card (80 GiB)"]
+
+
+def test_a_trial_moves_away_from_a_gpu_that_stays_held(workspace):
+    with Cluster() as cluster:
+        cluster.add(2, env=with_a_held_gpu(workspace))
+        workspace.env |= cluster.env
+        result = workspace.json("run", workspace.study(engine={"gpus": 1}, objective=UNBEATABLE))
+    assert states(result) == ["interrupted", "complete", "complete"]
+    assert "still holds 70.0 GiB" in result["trials"][0]["reason"]
+    (free,) = {"10", "11"} - {(workspace.folder / "held").read_text()}
+    assert gpus_used(workspace) == [free] * 2
 
 
 def test_without_spectune_home_everything_is_kept_in_the_users_own_home(workspace):
