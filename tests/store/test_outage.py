@@ -71,6 +71,14 @@ def test_the_wait_ends_cleanly_without_half_a_trial(store, stopped):
     assert whole(store) == [started(trial)]
 
 
+def test_a_study_that_is_stopping_does_not_promise_to_wait(store):
+    writer, stop = StudyWriter(store, spec(), {}, []), threading.Event()
+    refuse_writes(store)
+    stop.set()
+    with pytest.raises(DatabaseAway):
+        Patience(pytest.fail, stop)(lambda: record(writer, measured(0, [1] * 200)))
+
+
 def test_a_mistake_is_not_waited_out(store):
     writer, trial = StudyWriter(store, spec(), {}, []), measured(0, [1, 1])
     trial.loads["a"].timings[1].position = 0

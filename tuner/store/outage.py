@@ -46,7 +46,8 @@ class Patience:
                     raise
                 if since is None:
                     since = time.monotonic()
-                    self._say(f"Cannot write to the database ({cause}). Results wait until it is back.")
+                    if not self._stop.is_set():
+                        self._say(f"Cannot write to the database ({cause}). Results wait until it is back.")
                 if time.monotonic() - since >= self._seconds or self._stop.wait(_RETRY_S):
                     fix = "finished trials are kept, so go on with the study when it is back"
                     raise DatabaseAway(f"cannot write to the database ({cause}); {fix}") from None
