@@ -4,14 +4,16 @@ import json
 
 import pytest
 
-from tests.capture.support import ask, read_rows
+from tests.capture.support import ask
 from tests.replay.test_agents import CALL, OPENED, block, delta, stopped
 from tests.replay.wire import event
 from tests.support import chat
+from tests.trace.traces import loaded, write
 from tuner.capture import sessions
 from tuner.capture.exchange import MESSAGES, RESPONSES, Exchange, Skipped
 from tuner.capture.rows import Rows
 from tuner.capture.settings import from_flags
+from tuner.replay.sessions import sessions_of
 
 
 def recorder(**flags):
@@ -50,7 +52,7 @@ def test_a_messages_answer_gives_one_row_streamed_or_not():
     assert record(MESSAGES, chat("a"), stream, error="it broke")["response"] == {"error": "it broke"}
 
 
-def test_a_previous_response_becomes_the_history_that_it_stands_for():
+def test_a_previous_response_becomes_the_history_that_it_stands_for(tmp_path):
     record, result = recorder(), {"type": "function_call_output", "call_id": "1", "output": "x"}
     thought = {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "Hm."}]}
     rows = [
@@ -60,23 +62,7 @@ def test_a_previous_response_becomes_the_history_that_it_stands_for():
     ]
     turns = [{"role": role, "content": text} for role, text in (("user", "a"), ("assistant", "b"), ("user", "c"))]
     assert rows[2]["body"] == {"input": [*turns, CALL, result]}
-    assert len({row["session"] for row in rows}) == 1
-
-
-def test_turns_that_resend_their_history_share_a_session_on_every_api():
-    record, asked, result = recorder(), {"role": "user", "content": "a"}, {"call_id": "1", "output": "x"}
-    call = {"id": "1", "function": {"name": "find", "arguments": "{}"}}
-    calling = {"role": "assistant", "tool_calls": [call]}
-    rows = [
-        record(RESPONSES, {"input": "a"}, response("r1", CALL)),
-        record(
-            RESPONSES, {"input": [asked, CALL, result | {"type": "function_call_output"}]}, response("r2", said("b"))
-        ),
-        record(None, chat("a"), {"choices": [{"message": calling}]}),
-        record(None, {"messages": [asked, calling, {"role": "tool", "content": "x"}]}, {"choices": [{"text": "b"}]}),
-    ]
-    assert len({row["session"] for row in rows}) == 1
-    assert "session" not in record(None, chat("a"), {"choices": [{"text": "b"}]})
+    assert len(sessions_of(loaded(write(tmp_path, rows)).requests)) == 1
 
 
 def test_a_request_whose_history_is_not_known_gets_no_row(monkeypatch):
@@ -112,8 +98,8 @@ def test_a_sample_keeps_unnamed_sessions_whole_and_equal_tasks_stay_apart(captur
         result = {"type": "tool_result", "tool_use_id": content[-1]["id"], "content": "x"}
         turns = zip(("user", "assistant", "user"), (f"task {task}", content, [result]), strict=True)
         ask(proxy.port, body | {"messages": [{"role": r, "content": c} for r, c in turns]}, route=MESSAGES)
-    summary, rows = proxy.stop(), read_rows(proxy.out)
+    summary = proxy.stop()
     assert 0 < summary["recorded"] == 40 - summary["skipped"]["not_sampled"]
-    names = [row["session"] for row in rows]
+    names = [request.session for request in loaded(proxy.out).requests]
     assert names[::2] == names[1::2]
-    assert len(set(names)) == len(rows) / 2
+    assert len(set(names)) == len(names) / 2

@@ -47,6 +47,15 @@ def test_turns_wait_for_no_tools_in_a_study_whose_baseline_did_not(workspace, mo
         assert [send.tool_s for send in as_stored(plan, stored).schedule.loads["only"].sends] == waits
 
 
+def test_a_stored_study_goes_on_without_the_sessions_that_its_trace_does_not_name(workspace, on_cluster, released):
+    turns = [each | {"session": None} for n in range(8) for each in (turn(f"{n}", n, 0), turn(f"{n}", n + 9, 0, True))]
+    workspace.trace(turns)
+    before = released.json("run", workspace.study(budget={"starts": 2}), status=3)
+    after = workspace.json("run", workspace.study(budget={"starts": 4}), status=(0, 3))
+    assert len(after["trials"]) > len(before["trials"])
+    assert not any("idle_share" in load for trial in after["trials"] for load in trial["loads"].values())
+
+
 def test_a_stored_study_opens_whole_and_goes_on_with_its_own_requests(workspace, on_cluster, released):
     def study(starts):
         sim = {"prefill_ms": 100, "drafters": {"ngram": {"acceptance": 1}}}

@@ -8,7 +8,9 @@ import pytest
 from tests.agents import SCHEMA, TOOL, TOOL_S, TURNS, messages_session, responses_session
 from tests.capture.support import Proxy, read_rows
 from tests.contract.server import CHAT, ask, eventually, parse_events
+from tests.trace.traces import loaded
 from tests.vllm.download import MODEL
+from tuner.replay.sessions import sessions_of
 
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 STORY = "Tell a long story about a lighthouse."
@@ -121,7 +123,7 @@ def test_sessions_of_the_official_clients_are_captured_and_replayed(server, work
     rows = read_rows(proxy.out)
     assert [row["route"] for row in rows] == [RESPONSES] * TURNS + [MESSAGES] * TURNS
     assert [(row["response"]["prompt_tokens"], row["response"]["output_tokens"]) for row in rows] == counts
-    assert [len(list(turns)) for _, turns in itertools.groupby(row["session"] for row in rows)] == [TURNS] * 2
+    assert list(map(len, sessions_of(loaded(proxy.out).requests))) == [TURNS] * 2
     assert server.key not in proxy.out.read_text()
     agents = workspace.json("trace", "inspect", proxy.out)["agents"]
     assert (agents["sessions"], agents["tool_s"]["requests"]) == (2, 4)

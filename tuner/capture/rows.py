@@ -7,7 +7,7 @@ from typing import Any
 
 from tuner.capture.exchange import MAX_REQUEST_BYTES, MAX_RESPONSE_BYTES, RESPONSES, Exchange, Headers, Skipped, header
 from tuner.capture.masks import Masker, credentials_of, is_credential_header
-from tuner.capture.sessions import History, is_drawn, opening, session_of
+from tuner.capture.sessions import History, is_drawn, opening
 from tuner.capture.settings import Settings
 from tuner.replay.events import EventSplitter
 from tuner.replay.replies import ODD_EVENTS, Part, Reply, is_count
@@ -46,9 +46,9 @@ class Rows:
         arguments = [call["function"]["arguments"] for call in calls]
         credentials = credentials_of(headers, exchange.query.decode("latin-1"), body, arguments)
         masker = Masker(self._secret, settings.masks, settings.patterns, credentials)
-        session = self._session(headers, body, masker) or session or session_of(body, [call["id"] for call in calls])
+        session = self._session(headers, body, masker) or session
         if reply and reply.id and "text" in response and exchange.route == RESPONSES and body.get("store") is not False:
-            session = self._history.add(reply.id, body, reply.items, session, str(continues or ""))
+            self._history.add(reply.id, body, reply.items, session, str(continues or ""))
         row = {
             "time": exchange.time,
             **({"route": exchange.route} if exchange.route else {}),

@@ -1,15 +1,13 @@
-"""Tell the session of a request that names none, and the history that a Responses request only refers to."""
+"""Sample whole conversations, and keep the history that a Responses request only refers to."""
 
 import hashlib
 import json
 from collections import OrderedDict
-from collections.abc import Iterator
 from typing import Any
 
 from tuner.replay.replies import Json
 
 _MAX_HISTORY_BYTES = 128 * 2**20
-_CALLS = ("tool_use", "function_call", "custom_tool_call")
 
 
 def is_drawn(key: bytes, share: float) -> bool:
@@ -30,24 +28,6 @@ def opening(body: Json) -> bytes:
     return "".join(texts).encode(errors="replace")
 
 
-def session_of(body: Json, answered_calls: list[str]) -> str | None:
-    """A name for an agent's session, from the id of its first tool call: the answer to one turn, and history after."""
-    first = next(filter(None, (*_call_ids(body), *answered_calls)), None)
-    return None if first is None else _name(opening(body) + first.encode(errors="replace"))
-
-
-def _name(key: bytes) -> str:
-    return f"agent-{hashlib.sha256(key).hexdigest()[:12]}"
-
-
-def _call_ids(body: Json) -> Iterator[str]:
-    for item in _items(body):
-        blocks = [each for each in (item, *_dicts(item.get("content"))) if each.get("type") in _CALLS]
-        yield from (
-            str(call.get("call_id") or call.get("id") or "") for call in blocks + _dicts(item.get("tool_calls"))
-        )
-
-
 def _items(body: Json) -> list[Json]:
     given = body.get("messages", body.get("input"))
     return [{"role": "user", "content": given}] if isinstance(given, str) else _dicts(given)
@@ -61,10 +41,10 @@ class History:
     """The conversations of the latest Responses answers, by id. A replay's server has stored none of them."""
 
     def __init__(self) -> None:
-        self._stored: OrderedDict[str, tuple[str, str]] = OrderedDict()
+        self._stored: OrderedDict[str, tuple[str, str | None]] = OrderedDict()
         self._size = 0
 
-    def resolved(self, body: Json) -> tuple[Json, str] | None:
+    def resolved(self, body: Json) -> tuple[Json, str | None] | None:
         """The request with its history in place of `previous_response_id`, and its session. None if that is unknown."""
         if (previous := str(body["previous_response_id"])) not in self._stored:
             return None
@@ -72,9 +52,7 @@ class History:
         rest = {key: value for key, value in body.items() if key != "previous_response_id"}
         return rest | {"input": [*json.loads(items), *_items(body)]}, session
 
-    def add(self, id: str, body: Json, output: list[Json], session: str | None, continues: str) -> str:
-        """Keep an answered request, and return its session, which is new if it has none."""
-        session = session or _name(id.encode(errors="replace"))
+    def add(self, id: str, body: Json, output: list[Json], session: str | None, continues: str) -> None:
         # vLLM carries over neither system messages nor reasoning.
         asked = [item for item in _items(body) if item.get("role") != "system"]
         items = json.dumps([*asked, *(_as_input(item) for item in output if item.get("type") != "reasoning")])
@@ -85,7 +63,6 @@ class History:
         self._stored[id] = items, session
         while self._size > _MAX_HISTORY_BYTES:
             self._size -= len(self._stored.popitem(last=False)[1][0])
-        return session
 
 
 def _as_input(item: Json) -> Json:

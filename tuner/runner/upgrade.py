@@ -23,19 +23,21 @@ def is_from_before(stored: Study) -> bool:
     )
 
 
-def _without_tool_time(plan: Plan) -> Plan:
-    """The plan of a release whose turns did not wait for tools."""
-    if not any(request.tool_s for request in plan.trace.requests):
+def _as_stated(plan: Plan) -> Plan:
+    """The plan of a release whose turns did not wait for tools, and had a session only where the trace names one."""
+    trace = plan.trace
+    if not (trace.inferred or any(request.tool_s for request in trace.requests)):
         return plan
-    trace = dataclasses.replace(plan.trace, requests=[replace(each, tool_s=0.0) for each in plan.trace.requests])
+    requests = [replace(each, tool_s=0.0, session=trace.stated_session(each)) for each in trace.requests]
+    trace = dataclasses.replace(trace, requests=requests)
     return dataclasses.replace(plan, trace=trace, schedule=plan_schedule(plan.spec, trace)[1])
 
 
 def as_stored(plan: Plan, stored: Study) -> Plan:
-    """The plan, less its tool time if the study's baseline was measured without."""
+    """The plan, less its tool time and its inferred sessions if the study's baseline was measured without."""
     if stored.setup.schedule_sha256 == plan.schedule.sha256 or not baseline_of(stored.trials):
         return plan
-    older = _without_tool_time(plan)
+    older = _as_stated(plan)
     return older if stored.setup.schedule_sha256 == older.schedule.sha256 or is_from_before(stored) else plan
 
 

@@ -32,7 +32,7 @@ def native_lines(trace: Trace) -> Iterator[bytes]:
             "route": request.route,
             "body": msgspec.Raw(trace.bodies.read(request.body)),
             "response": _given(response) or None,
-            "session": request.session,
+            "session": trace.stated_session(request),
             "tags": dict(request.tags) or None,
         }
         yield msgspec.json.encode(_given(row)) + b"\n"

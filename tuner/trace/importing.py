@@ -39,6 +39,7 @@ def scan_files(files: list[Path], source: TraceSource, spool: Spool | None, *, w
     if scan.first_malformed and scan.dropped["malformed"] == scan.rows:
         raise InputError(f"{scan.first_malformed}; if the format is not {scan.format.name}, set {setting('format')}")
     scan.drop_incomplete()
+    scan.join_turns()
     return scan
 
 

@@ -197,8 +197,8 @@ def _findings(figures: Figures) -> Iterator[str]:
         )
         if agents["without_session"]:
             yield (
-                f"{agents['without_session']:,} of those have no session, so they may be replayed apart from the "
-                "turns whose prefix they share. Give the rows a `session`, or record with `spectune trace capture`."
+                f"{agents['without_session']:,} of those have no session, and the trace lacks their other turns. A "
+                "replay finds less of them in the prefix cache than production did, so record whole sessions."
             )
     if len(figures["segments"].get("model", ())) > 1:
         yield f"The trace mixes models, and all of it would go to one. {setting('only_model')} selects one's share."

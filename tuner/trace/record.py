@@ -12,6 +12,7 @@ from msgspec import Struct
 from tuner.trace.files.cells import fold, is_blank
 from tuner.trace.files.json_values import require_shallow
 from tuner.trace.spool import Span, Spool
+from tuner.trace.turns import turn_keys
 
 Row = dict[str, Any]
 Tags = tuple[tuple[str, str], ...]
@@ -69,6 +70,8 @@ class Record(Struct, gc=False):
     """The answer as a chat message, if it has reasoning or tool calls. `answer` has their bare text."""
     remarks: tuple[str, ...] = ()
     """Why it was dropped, or what was changed in it. Each is counted in a note."""
+    turn: tuple[int, int, int] = (0, 0, 0)
+    """What tells its place in a conversation."""
 
     def set_body(self, body: Row) -> None:
         """Keeps the request's body, and notes its length and sampling. Raises ValueError for what is no request."""
@@ -82,8 +85,11 @@ class Record(Struct, gc=False):
                     require_shallow(value)
                 self.structured = self.structured or constrains(key, value)
         self.body, self.temperature = body, body.get("temperature")
-        if (messages := body.get("messages")) and (len(messages) > 2 or messages[-1]["role"] != "user"):
-            self.after_tool = _follows_a_call(messages)
+        if messages := body.get("messages"):
+            if len(messages) > 2 or messages[-1]["role"] != "user":
+                self.after_tool = _follows_a_call(messages)
+            if self.session is None:
+                self.turn = turn_keys(messages)
         if self.model is None and type(model := body.get("model")) is str:
             self.model = model
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tuner.trace import turns
 from tuner.trace.files.cells import Array
 from tuner.trace.record import CHARACTERS_PER_TOKEN, UNKNOWN
 
@@ -19,7 +20,7 @@ _DEFAULTS: dict[str, float] = {
     **dict.fromkeys(("prompt_tokens", "output_tokens", "characters", "answer_characters", "answer_size"), UNKNOWN),
     # `model` and `tags` are codes of `Labels`, and `session` is a hash. The spool has the body, answer and message.
     **dict.fromkeys(("line", "model", "tags", "session", "structured", "chat", "body_offset", "body_size"), 0),
-    **dict.fromkeys(("route", "after_tool", "message_size"), 0),
+    **dict.fromkeys(("route", "after_tool", "message_size", *turns.COLUMNS), 0),
 }
 
 
@@ -54,6 +55,9 @@ class Batch:
 
     def where(self, keep: Array) -> "Batch":
         return self if keep.all() else Batch(int(keep.sum()), {name: self[name][keep] for name in self._columns})
+
+    def changed(self, columns: dict[str, Array], without: Iterable[str]) -> "Batch":
+        return Batch(self.size, {name: self[name] for name in self._columns.keys() - without} | columns)
 
     def joined(self, other: "Batch") -> "Batch":
         names = self._columns.keys() | other._columns.keys()
@@ -114,6 +118,28 @@ class Rows:
             if waiting > max(_TALLY_VALUES, len(parts[0][0])):
                 parts, waiting = [_merged(parts)], 0
         return _merged(parts)
+
+    def join_turns(self, session_of: Callable[[int], int]) -> int:
+        """Gives a session to each conversation that has none, by its number. Returns how many rows that joins."""
+        continued, _ = self.value_counts(lambda b: b["previous_turn"][(b["previous_turn"] != 0) & (b["session"] == 0)])
+        if not len(continued):
+            return 0
+
+        def may_join(batch: Batch) -> Array:
+            is_continued = continued[np.searchsorted(continued, batch["turn"]) % len(continued)] == batch["turn"]
+            joins: Array = (batch["session"] == 0) & (is_continued | (batch["previous_turn"] != 0))
+            return joins
+
+        some = Rows()
+        some._batches = [batch.where(may_join(batch)) for batch in self._batches]
+        order = np.argsort(some.column("time"), kind="stable")
+        columns = [map(int, some.column(name)[order]) for name in ("line", *turns.COLUMNS)]
+        firsts = turns.first_turns(zip(*columns, strict=True))
+        sessions = {first: session_of(number) for number, first in enumerate(dict.fromkeys(firsts.values()), 1)}
+        for index, batch in enumerate(self._batches):
+            joined = [sessions[firsts[line]] if line in firsts else 0 for line in batch["line"].tolist()]
+            self._batches[index] = batch.changed({"session": batch["session"] + joined}, without=turns.COLUMNS)
+        return len(firsts)
 
     def tool_seconds(self) -> Array:
         """For each row with a tool's result, the time since its session's previous answer ended. NaN if unknown."""

@@ -12,6 +12,7 @@ import numpy as np
 
 from tuner.study.schema import TraceSource, setting
 from tuner.study.wording import counted, number_text
+from tuner.trace import turns
 from tuner.trace.files.cells import Array, Column, LineError, Lines
 from tuner.trace.files.times import UNITS, TimeParser, duration_text
 from tuner.trace.record import UNKNOWN, Format, ReaderState, Record
@@ -48,6 +49,9 @@ class Scan:
         self.first_malformed: str | None = None
         self.reasons = Labels(None)
         self.session_names: dict[int, str] = {}
+        self.inferred: set[str] = set()
+        """The names of the sessions that the trace does not state."""
+        self.joined_turns = 0
         self._lines_before = self._last_line = 0
 
     @property
@@ -64,7 +68,7 @@ class Scan:
             for record in records:
                 if record.drop in _TEXT_FLAWS and record.prompt_tokens > 0:
                     record.drop = record.body = record.answer = record.message = record.route = None
-                    record.characters, record.remarks = UNKNOWN, ()
+                    record.characters, record.remarks, record.turn = UNKNOWN, (), (0, 0, 0)
         fields = _fields(records)
         columns = self._text_columns(records, fields)
         columns["duration_s"] = _floats(fields["duration_s"])
@@ -113,6 +117,8 @@ class Scan:
         columns = {name: np.array(fields[name], dtype=np.int64) for name in ("characters", "structured", "after_tool")}
         columns["route"] = np.array(list(map(ROUTES.index, fields["route"])))
         columns["temperature"] = _floats(fields["temperature"])
+        keys = [*zip(*fields["turn"], strict=True), list(map(turns.call_key, fields["message"]))]
+        columns |= dict(zip(turns.COLUMNS, np.array(keys, dtype=np.int64), strict=True))
         if any(
             key.startswith("guided_") for body in compress(fields["body"], fields["structured"]) for key in body or ()
         ):
@@ -151,6 +157,16 @@ class Scan:
         if self.requests.count(lambda batch: ~np.isnan(batch["time"])):
             self.dropped["no_time"] += self.requests.keep(lambda batch: ~np.isnan(batch["time"]))
         self.dropped = +self.dropped
+
+    def join_turns(self) -> None:
+        """Makes a session of each conversation whose requests name none."""
+
+        def session_of(number: int) -> int:
+            self.inferred.add(name := f"unnamed conversation {number}")
+            self.session_names[hashed := _stable_hash(name)] = name
+            return hashed
+
+        self.joined_turns = self.requests.join_turns(session_of)
 
     def _unique_lines(self, lines: Lines) -> Array:
         """Line numbers that never repeat, within a line or across files: loads tell requests apart by their line."""
@@ -191,6 +207,11 @@ def reading_notes(scan: Scan) -> list[str]:
         first = f" The first malformed one is {scan.first_malformed}." if scan.first_malformed else ""
         notes.append(f"Of {dropped_text(scan)}.{first}")
     notes += [f"In {counted(number, 'request')}, {remark}." for remark, number in scan.remarks.most_common()]
+    if scan.inferred:
+        notes.append(
+            f"{scan.joined_turns:,} requests name no session, but their messages show them to be the turns of "
+            f"{counted(len(scan.inferred), 'conversation')}."
+        )
     if scan.state.other_records:
         notes.append(f"Skipped {counted(scan.state.other_records, 'record')} of steps other than model calls.")
     if scan.state.batch_outputs:

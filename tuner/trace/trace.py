@@ -40,6 +40,11 @@ class Trace:
     """What was dropped, assumed or selected on the way."""
     peak_per_s: float | None = None
     """The peak of all the traffic, of which `requests` may be one replica's share or a sample."""
+    inferred: frozenset[str | None] = frozenset()
+    """The sessions that were told from their messages. Like tool time, they follow from the rest."""
+
+    def stated_session(self, request: Request) -> str | None:
+        return None if request.session in self.inferred else request.session
 
     @property
     def timed(self) -> bool:
@@ -91,13 +96,13 @@ def build_trace(scan: Scan, notes: list[str], seed: int, max_paired_bytes: int |
     if source.max_tokens:
         requests = [_capped(request, spool, source.max_tokens) for request in requests]
         notes = [*notes, f"Answers are cut at {source.max_tokens:,} tokens, so rates may be higher than in production."]
-    digest = hashlib.sha256()
+    trace, digest = Trace(requests, spool, "", tuple(notes), inferred=frozenset(scan.inferred)), hashlib.sha256()
     for request in requests:
-        digest.update(msgspec.json.encode((request.time, request.session, request.tags)))
+        digest.update(msgspec.json.encode((request.time, trace.stated_session(request), request.tags)))
         digest.update(spool.read(request.body))
         if request.route:
             digest.update(request.route.encode())
-    return Trace(requests, spool, digest.hexdigest(), tuple(notes))
+    return replace(trace, sha256=digest.hexdigest())
 
 
 def _capped(request: Request, spool: Spool, most: int) -> Request:

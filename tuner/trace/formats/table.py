@@ -65,7 +65,7 @@ def add_table(scan: Scan, path: Path, file: Table | Json) -> None:
     if "time" in names and scan.times.unit is None:
         unit = named_unit(names["time"]) or scan.format.time_unit
         scan.times = TimeParser(scan.source, unit, name=names["time"], semicolons=table.semicolons)
-    if not scan.needs_sessions:
+    if not (scan.needs_sessions or TEXT_FIELDS & names.keys()):
         names.pop("session", None)
     parsers = {
         field: NumberParser(names[field], whole=field in _COUNTS, semicolons=table.semicolons)
