@@ -1,6 +1,8 @@
 """Agent traffic in a replay: the Responses and Messages APIs, and the time that tools take."""
 
+import itertools
 import json
+from collections import defaultdict
 
 import pytest
 from pytest import approx
@@ -181,6 +183,25 @@ def test_a_turn_waits_for_its_tool_while_other_sessions_go_on(workspace, load):
     first, last = (each["at"] for each in seen if each["body"]["messages"][0]["content"] == "a")
     assert (seen[-1]["at"], last - first >= 0.4) == (last, True)
     assert ("idle_share" in metrics) == (load[0] == "--concurrency")
+
+
+@pytest.mark.slow
+def test_a_search_for_the_sustained_rate_waits_for_tools_too(workspace):
+    rows = [each for n in range(60) for each in (turn(f"{n}", n, 0), turn(f"{n}", n + 0.2, 0, True))]
+    with scripted(lambda body: [0.02, *WHOLE]) as (url, seen):
+        options = "--url", url, "--slo", "ttft_p50_ms=900", "--duration", 1, "--requests", 100
+        workspace.json("replay", workspace.trace(each | {"session": None} for each in rows), *options)
+    steps, gaps = defaultdict(list), []
+    for each in seen:
+        steps[each["body"]["cache_salt"]].append(each)
+    # The first step sends one request at a time, and each other begins with the history of sessions under way.
+    for sent in list(steps.values())[1:]:
+        asked = {}
+        for each in itertools.dropwhile(lambda each: len(each["body"]["messages"]) == 1, sent):
+            session = each["body"]["messages"][0]["content"]
+            gaps += [each["at"] - asked[session]] if session in asked else []
+            asked[session] = each["at"]
+    assert len(gaps) > 5 and min(gaps) >= 0.2
 
 
 def test_a_stream_that_stands_idle_lowers_the_rate_and_the_load():

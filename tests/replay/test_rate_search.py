@@ -140,6 +140,29 @@ def test_sessions_keep_their_order_and_their_history_and_every_stretch_has_all_t
         assert np.bincount([send.request.line % 4 for send in part]) == approx([25] * 4, abs=1)
 
 
+@pytest.mark.parametrize("tool_s", [0.5, 8, 60])
+def test_turns_wait_for_their_tools_and_the_rate_stays_the_one_being_tried(tool_s):
+    requests = [Request(n, (0, 10), True, session=str(n // 4), tool_s=tool_s * bool(n % 4)) for n in range(SIZE)]
+    history, sends = sends_of(Step(1, 4.0, 800, 1.0), requests, "0")
+    latest, gaps = {}, []
+    for send in sends:
+        assert send.tool_s == tool_s * (send.conversation in latest)
+        gaps += [send.due_s - latest[send.conversation]] if send.tool_s else []
+        latest[send.conversation] = send.due_s
+    assert sends[-1].due_s == approx(200, rel=0.02)
+    assert np.mean(np.array(gaps) > 1 + tool_s) > 0.85
+    assert np.mean(gaps) < 1.1 * tool_s + 4
+    # Little's law: three turns in four leave a session waiting, whose history the server must hold.
+    assert len(history) == approx(0.75 * 4.0 * np.mean(gaps), rel=0.2)
+
+
+def test_history_is_sent_oldest_first():
+    requests = [Request(n, (0, 10), True, session=str(n // 2), tool_s=(0, 1, 0, 30)[n % 4]) for n in range(SIZE)]
+    history, _ = sends_of(Step(1, 4.0, 400, 1.0), requests, "0")
+    slow = [send.request.line % 4 == 2 for send in history]
+    assert all(slow[: len(slow) // 2]) and not all(slow)
+
+
 def test_a_queue_that_grew_once_by_chance_does_not_hold_the_search_down():
     rates = RateSearch(Load(name="a", slo=TTFT), Guess(2, 2.0, 0.35), STEPS)
     while step := rates.ask():

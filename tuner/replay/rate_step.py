@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from statistics import fmean, median
 
 import numpy as np
+from msgspec.structs import replace
 
 from tuner.replay.sessions import sessions_of
 from tuner.study.latency import Floats, samples_ms, statistics
@@ -67,8 +68,8 @@ def sends_of(
 ) -> tuple[list[Send], list[Send]]:
     """The turns that put the history of sessions under way into the prefix cache, and then the step's own sends.
 
-    The requests are laid out as endless steady traffic, with each session's turns in order and a few latencies apart.
-    A step is a window on that, which is the same for the same `seed` and number. It has no line in `skipped`.
+    The requests are laid out as endless steady traffic, with a session's turns a few latencies and its tool's time
+    apart. A step is a window on that, which begins alike for the same `seed` and number. It has no line in `skipped`.
     """
     draws, sessions, size = random.Random(f"{seed}:{step.number}"), sessions_of(requests), len(requests)
     # The load's own order spreads long requests more evenly than traffic does, which would flatter the tail.
@@ -76,25 +77,38 @@ def sends_of(
     sessions = [sessions[place] for place in order.tolist()]
     apart = 2 ** math.ceil(math.log2(2 * max(step.in_flight, 2)))
     starts = itertools.accumulate(map(len, sessions), initial=-(step.number * size // _SLICES))
-    placed = [
-        (divmod(start + turn * apart, size), request, session[turn - 1] if turn else None)
-        for start, session in zip(starts, sessions, strict=False)
-        for turn, request in enumerate(session)
-        if request.line not in skipped
-    ]
+    placed = []
+    for slot, session in zip(starts, sessions, strict=False):
+        for before, request in itertools.pairwise([None, *session]):
+            assert request
+            gap = apart + _arrivals_in(request.tool_s, step.rate) if before else 0
+            slot += gap
+            if request.line not in skipped:
+                placed.append((divmod(slot, size), request, before, gap))
     placed.sort(key=lambda each: each[0][1])
     # A Poisson process, given how many arrive.
     times = list(itertools.accumulate((draws.expovariate(1) for _ in range(step.requests)), initial=0.0))
     scale = step.requests / step.rate / times[-1] if step.rate else 0.0
-    history, sends, begun = list[Send](), list[Send](), set[object]()
+    earlier, sends, begun = list[tuple[int, Request, int]](), list[Send](), set[object]()
     for position in range(step.requests):
         passes, place = divmod(position, len(placed))
-        (wraps, _), request, before = placed[place]
-        sends.append(send := Send(position, request, times[position] * scale, passes - wraps))
-        if before and send.conversation not in begun:
-            history.append(Send(len(history), before, lap=send.lap))
+        (wraps, _), request, before, gap = placed[place]
+        send = Send(position, request, times[position] * scale, passes - wraps)
+        if send.conversation in begun:
+            send = replace(send, tool_s=request.tool_s if step.rate else 0.0)
+        elif before:
+            earlier.append((position - gap, before, send.lap))
+        sends.append(send)
         begun.add(send.conversation)
-    return history, sends
+    # Oldest first, since that is the order in which a full cache drops them.
+    earlier.sort(key=lambda each: each[0])
+    return [Send(position, before, lap=lap) for position, (_, before, lap) in enumerate(earlier)], sends
+
+
+def _arrivals_in(seconds: float, rate: float | None) -> int:
+    """One deviation more than the mean, so that a turn is seldom due before its tool is done."""
+    mean = seconds * (rate or 0.0)
+    return math.ceil(mean + math.sqrt(mean))
 
 
 class Watch:
