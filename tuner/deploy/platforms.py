@@ -1,7 +1,7 @@
 """Where each platform keeps a vLLM server's model, flags, variables and GPUs.
 
 A platform's function finds its servers, with the place of each argument and a way to add one. `init --from` reads
-those, `recommend --patch` changes them, and an export adds a study's flags to an outline of the platform's file.
+those, and `recommend --patch` changes them.
 """
 
 import json
@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from tuner.deploy.nodes import Item, Node, Setting, documents, dumped
+from tuner.deploy.nodes import Item, Node, Setting, documents
 from tuner.deploy.server import (
     ONLY_VLLMS,
     Server,
@@ -22,7 +22,7 @@ from tuner.deploy.server import (
     servers_in_script,
 )
 from tuner.deploy.shell import Shell, quoted, substituted
-from tuner.deploy.text import MAX_CHARACTERS, Edit, Text, Word, implied, unknown, unknown_in, with_references
+from tuner.deploy.text import MAX_CHARACTERS, Edit, Text, Word, implied, unknown, with_references
 from tuner.engine.container import parse_run
 from tuner.engine.flags import (
     flag_json,
@@ -30,9 +30,6 @@ from tuner.engine.flags import (
     parse_flags,
     setting_arguments,
     typed_value,
-    uses_of,
-    without_flags,
-    words_of,
 )
 from tuner.engine.secrets import API_KEY
 from tuner.errors import InputError
@@ -83,7 +80,7 @@ def find_servers(file: str, around: Surroundings) -> list[Server]:
 def _unit_as_script(unit: Text) -> Text:
     """What a systemd unit runs. Its quotes are the shell's, but for `%` and `$`, which are doubled."""
     commands = {"Environment": "export ", "EnvironmentFile": "source ", "WorkingDirectory": "cd ", "ExecStart": ""}
-    own, parts = unit.escaping(lambda text: _doubled(text).replace("%", "%%")), list[Text]()
+    own, parts = unit.escaping(lambda text: doubled(text).replace("%", "%%")), list[Text]()
     for key, command in commands.items():
         for found in re.finditer(rf"^[ \t]*{key} *= *[-+!]*((?:.*\\\r?\n)*[^\r\n]+)", unit.value, re.MULTILINE):
             parts += [Text(command), own.part(*found.span(1)), Text("\n")]
@@ -105,20 +102,20 @@ def _in_document(root: Node, cluster: "_Cluster", around: Surroundings) -> Itera
     elif root["command"] or root["args"].items or (root.items and root.items[0].value):
         yield from _fragment(root, cluster)
     elif not kind and (root["model"].value or any(f"--{key.replace('_', '-')}" in ONLY_VLLMS for key in root.entries)):
-        yield Server(_settings(root), lambda words: root.add(_as_settings(words, "-")), "vLLM's config")
+        yield Server(_settings(root), lambda words: root.add(as_settings(words, "-")), "vLLM's config")
     # These two hold templates for other objects.
     elif not kind.endswith(("ServingRuntime", "LLMInferenceServiceConfig")):
         yield from _ray_serve(root)
         yield from _workload(root, cluster)
 
 
-def _doubled(text: str) -> str:
+def doubled(text: str) -> str:
     """Compose and Kubernetes both read `$` as the start of a variable."""
     return text.replace("$", "$$")
 
 
 def _for_kubernetes(text: str) -> str:
-    return with_references(_doubled(text), "$({})")
+    return with_references(doubled(text), "$({})")
 
 
 def _expanded(text: Text, reference: Callable[[int], tuple[Text, int] | None]) -> Text:
@@ -147,7 +144,7 @@ def _setting(name: str, node: Node) -> list[Word]:
     return [Word(Text(word), Setting(node)) for word in setting_arguments(name, node.data)]
 
 
-def _as_settings(args: list[str], separator: str) -> dict[str, Any]:
+def as_settings(args: list[str], separator: str) -> dict[str, Any]:
     """Flags as a mapping: with dashes for vLLM's config file, and with underscores and typed values for Python."""
     settings = {}
     for flag in parse_flags(args):
@@ -270,7 +267,7 @@ def _fragment(root: Node, cluster: _Cluster) -> Iterator[Server]:
 # vLLM production-stack
 
 # The keys of `vllmConfig` that the chart is known to make flags of.
-_CHART_KEYS = (
+CHART_KEYS = (
     "enableChunkedPrefill", "enablePrefixCaching", "maxModelLen", "dtype", "tensorParallelSize", "maxNumSeqs",
     "gpuMemoryUtilization", "maxLoras",
 )  # fmt: skip
@@ -282,7 +279,7 @@ _MODEL_KEYS = {
 }
 
 
-def _dashed(key: str) -> str:
+def dashed(key: str) -> str:
     return re.sub("[A-Z]", lambda found: f"-{found[0].lower()}", key)
 
 
@@ -297,11 +294,11 @@ def _production_stack(root: Node, cluster: _Cluster) -> Iterator[Server]:
             words += implied("--no-enable-prefix-caching")
             container.notes.append("Prefix caching is off, as the chart sets it without `enablePrefixCaching: true`.")
         for key, node in config.entries.items():
-            if key in _CHART_KEYS:
-                words += _setting(_dashed(key), node)
+            if key in CHART_KEYS:
+                words += _setting(dashed(key), node)
             elif key not in _NOT_FLAGS:
-                words += implied(*setting_arguments(_dashed(key), node.data))
-                container.notes.append(f"`{key}` was read as --{_dashed(key)}; check that your chart passes it on.")
+                words += implied(*setting_arguments(dashed(key), node.data))
+                container.notes.append(f"`{key}` was read as --{dashed(key)}; check that your chart passes it on.")
         words += container.words(config["extraArgs"])
         words += implied("--chat-template", f"/templates/{spec['chatTemplate'].value}") if spec["chatTemplate"] else []
         if spec["lmcacheConfig"]["enabled"].data:
@@ -453,7 +450,7 @@ def _ray_serve(root: Node) -> Iterator[Server]:
             model = source.value or source["bucket_uri"].value or loading["model_id"].value
 
             def add(words: list[str], kwargs: Node = kwargs) -> Edit:
-                return kwargs.add(_as_settings(words, "_"))
+                return kwargs.add(as_settings(words, "_"))
 
             yield Server(
                 [*implied(model), *_settings(kwargs)],
@@ -496,7 +493,7 @@ class _Compose:
 
     def words(self, node: Node) -> list[Word]:
         """Compose splits a string itself, with no shell."""
-        items = [Word(self.text(each.text), Item(each, _doubled)) for each in node.items]
+        items = [Word(self.text(each.text), Item(each, doubled)) for each in node.items]
         return items or self.outside.split(self.text(node.text), expand=False)
 
     def shell(self, environment: Node) -> Shell:
@@ -549,85 +546,3 @@ def _compose(root: Node, around: Surroundings) -> Iterator[Server]:
                 gpus=gpus or None,
                 replicas=file.count(service["deploy"]["replicas"] or service["scale"]),
             )
-
-
-# Exports
-
-
-@dataclass(frozen=True)
-class Parts:
-    """What an export says about a server."""
-
-    name: str
-    model: str
-    args: list[str]
-    env: list[dict[str, Any]]
-    """As a container lists them."""
-    image: str
-    gpus: int
-
-    @property
-    def uri(self) -> str:
-        return f"pvc://CLAIM{self.model}" if self.model.startswith("/") else f"hf://{self.model}"
-
-    @property
-    def resources(self) -> dict[str, Any]:
-        return {"resources": {"limits": {"nvidia.com/gpu": self.gpus}}} if self.gpus else {}
-
-
-Outline = tuple[dict[str, Any], list[str]]
-"""A platform's document, and the flags that are still to be added to it."""
-
-
-def _helm_outline(parts: Parts) -> Outline:
-    # The chart mounts shared memory only if it sees the tensor-parallel size in its own key.
-    flags = {f"--{_dashed(key)}": key for key in _CHART_KEYS}
-    config = {"enablePrefixCaching": True} | {
-        key: _as_settings(uses[-1].words, "-").popitem()[1]
-        for flag, key in flags.items()
-        if (uses := uses_of(parts.args, flag))
-    }
-    repository, _, tag = (
-        parts.image.rpartition(":") if ":" in parts.image.rpartition("/")[2] else (parts.image, "", "latest")
-    )
-    spec = {"name": parts.name, "repository": repository, "tag": tag, "modelURL": _doubled(parts.model)}
-    rest = {"requestGPU": parts.gpus, "env": parts.env, "vllmConfig": config}
-    return {"servingEngineSpec": {"modelSpec": [spec | rest]}}, without_flags(parts.args, *flags)
-
-
-def _kserve_outline(parts: Parts) -> Outline:
-    main = {"name": "main", "image": parts.image, **parts.resources, "env": parts.env}
-    spec = {"model": {"uri": parts.uri, "name": parts.model}, "template": {"containers": [main]}}
-    about = {
-        "apiVersion": "serving.kserve.io/v1alpha1",
-        "kind": "LLMInferenceService",
-        "metadata": {"name": parts.name},
-    }
-    return {**about, "spec": spec}, parts.args
-
-
-def _llm_d_outline(parts: Parts) -> Outline:
-    container = {"name": "vllm", "image": parts.image, "modelCommand": "vllmServe", "mountModelVolume": True}
-    decode = {"create": True, "containers": [container | parts.resources | {"env": parts.env}]}
-    return {"modelArtifacts": {"uri": parts.uri, "name": parts.model}, "decode": decode}, parts.args
-
-
-def _ray_serve_outline(parts: Parts) -> Outline:
-    # Ray refuses this flag, and names the model itself.
-    name = "--served-model-name"
-    loading = {"model_id": flag_value(parts.args, name) or parts.model, "model_source": parts.model}
-    env = {each["name"]: each["value"].replace("$$", "$") for each in parts.env if "value" in each}
-    config = {"model_loading_config": loading} | ({"runtime_env": {"env_vars": env}} if env else {})
-    flags = parse_flags(without_flags(parts.args, name))
-    return {"llm_configs": [config]}, words_of(flag for flag in flags if not unknown_in("".join(flag.words)))
-
-
-_OUTLINES = {"helm": _helm_outline, "kserve": _kserve_outline, "llm-d": _llm_d_outline, "ray-serve": _ray_serve_outline}
-
-
-def fragment(platform: str, parts: Parts) -> str:
-    """A server as that platform's YAML. Its flags go where, and as, a patch would put them."""
-    outline, args = _OUTLINES[platform](parts)
-    text = dumped(outline)
-    (server,) = find_servers(text, Surroundings())
-    return server.adding(args).applied_to(text) if args else text

@@ -13,6 +13,7 @@ import psutil
 from tuner.process.tree import STOP_GRACE_S, Outside, Supervised
 
 LABEL = "spectune.engine"
+IMAGE_HUB_HOME = "/root/.cache/huggingface"
 TOOLS = ("docker", "podman", "nerdctl")
 
 _SHORT = {
@@ -91,7 +92,7 @@ class ContainerRun:
 
     def hub_home(self, env: Mapping[str, str]) -> str:
         """The hub library's folder inside the container."""
-        return self.variables(env).get("HF_HOME") or "/root/.cache/huggingface"
+        return self.variables(env).get("HF_HOME") or IMAGE_HUB_HOME
 
     def hub_cache(self, env: Mapping[str, str]) -> str | None:
         """Where the container's model cache is kept: a path here, or a volume's name first. None if it is not kept."""

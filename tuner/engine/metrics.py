@@ -13,6 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tuner.engine.api import Api
 from tuner.study.metrics import Metrics
 
+_IDLE_WAIT_S = 30
 COMPLETION_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
 
 _PREFIX = "vllm:"
@@ -175,9 +176,9 @@ class Scraper:
             pause_s = min(pause_s * 1.3, _LONGEST_PAUSE_S)
 
 
-def wait_until_idle(api: Api, timeout_s: float) -> None:
+def wait_until_idle(api: Api) -> None:
     """Let the server drop the requests that a load abandoned, so that they do not slow the next."""
-    deadline = time.monotonic() + timeout_s
+    deadline = time.monotonic() + _IDLE_WAIT_S
     while _read(api).open_requests and time.monotonic() < deadline:
         time.sleep(0.2)
 

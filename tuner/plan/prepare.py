@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tuner.engine.container import parse_run
+from tuner.engine.container import IMAGE_HUB_HOME, parse_run
 from tuner.engine.deployment import Deployment, check_arguments
 from tuner.engine.flags import config_arguments, flag_value, uses_of, without_flags
 from tuner.engine.launch import runs_elsewhere
@@ -113,7 +113,7 @@ def prepare_file(
             notes.append(f"min_gain is a share: {spec.objective.min_gain:g} asks for {1 + spec.objective.min_gain:g}x.")
         run, uses_cache = parse_run(spec.engine.command), not uses_of(spec.engine.args, "--download-dir")
         if run and uses_cache and not (run.hub_cache(spec.engine.env) or is_local(spec.model)):
-            mount = "-v /path/to/cache:/root/.cache/huggingface"
+            mount = f"-v /path/to/cache:{IMAGE_HUB_HOME}"
             notes.append(f"The container keeps no model cache, so each start downloads the model. Add `{mount}`.")
         trace = read_source(spec.trace, spec.seed, max_paired_bytes)
         spec, schedule, load_notes = plan_schedule(spec, trace)

@@ -112,7 +112,7 @@ def _for_platform(platform: str, place: str) -> Callable[[Invocation], str]:
     """The export for a platform that builds the container itself. `place` says where it goes."""
 
     def write(invocation: Invocation) -> str:
-        from tuner.deploy.platforms import Parts, fragment
+        from tuner.deploy.fragments import Parts, fragment
         from tuner.deploy.text import unknown
 
         (model, *args), referenced = invocation.words(str, unknown)

@@ -25,7 +25,6 @@ from tuner.trace.trace import Trace
 
 # The last requests of a step get at least this many mean latencies to end in.
 _DRAIN_LATENCIES = 10
-_IDLE_WAIT_S = 30
 _LAG_SHARE = 0.05
 
 
@@ -79,7 +78,7 @@ def measure_capacity(
         )
         after_step([*history, *(sends[timing.position] for timing in result.timings)], result)
         if result.metrics.timeouts:
-            wait_until_idle(Api(target.url, target.api_key), _IDLE_WAIT_S)
+            wait_until_idle(Api(target.url, target.api_key))
         if slo.keys() & (result.metrics.lagged or {}):
             least = min(2 * result.metrics.client_processes, most_processes())
         search.tell(step, seen := observe(step, slo, sends, result.timings, watch.missed))

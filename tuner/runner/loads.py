@@ -29,7 +29,6 @@ from tuner.study.space import DEPTH, SCHEDULE
 from tuner.trace.request import LoadPlan, Send
 
 _LOAD_ATTEMPTS = 3
-_IDLE_WAIT_S = 30
 _STALL_S = 60
 
 
@@ -126,7 +125,8 @@ class Measurement:
             if load.metrics.failed:
                 server.check_serving(f"during the load {name}")
                 self._require_no_stall(server, name, load)
-                wait_until_idle(server.api, _IDLE_WAIT_S if load.metrics.completed else 0)
+                if load.metrics.completed:
+                    wait_until_idle(server.api)
             # A lagged constraint only gets a wider interval, so it is worth a repeat only with more senders.
             lagged, more = load.metrics.lagged or {}, max(processes, min(processes * 2, most_processes()))
             load.metrics.throttled = name in spec.objective_weights and spec.objective.metric in lagged

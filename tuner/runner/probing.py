@@ -29,7 +29,6 @@ from tuner.study.results import DepthFigures, LoadResult, Phase
 from tuner.study.space import DEPTH, SpeculativeConfig
 from tuner.trace.request import LoadPlan, Request, Send
 
-_IDLE_WAIT_S = 30
 _MAX_WAVES = 40
 
 
@@ -109,7 +108,7 @@ class _Probing:
             wave = [Send(place, next(source), lap=place // len(longest)) for place in range(batch)]
             with contextlib.suppress(_WaveOver):
                 self._send(wave, on_progress)
-            wait_until_idle(self._start.server.api, _IDLE_WAIT_S)
+            wait_until_idle(self._start.server.api)
             if is_done():
                 break
         return steps

@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+from abc import ABC, abstractmethod
 from typing import Any
 
 import msgspec
@@ -46,7 +47,7 @@ class Chat:
         return self.end([error.body])
 
 
-class _Translated(Chat):
+class _Translated(Chat, ABC):
     """An answer in parts, each of which is opened, extended and closed by events that count no tokens."""
 
     def __init__(self, document: Any) -> None:
@@ -91,23 +92,23 @@ class _Translated(Chat):
         names = {"input_tokens": "prompt_tokens", "output_tokens": "completion_tokens"}
         return {name: self._usage[chats] for name, chats in names.items() if chats in self._usage}
 
-    def _chat(self) -> Json:
-        raise NotImplementedError
+    @abstractmethod
+    def _chat(self) -> Json: ...
 
-    def _answer(self) -> Json:
-        raise NotImplementedError
+    @abstractmethod
+    def _answer(self) -> Json: ...
 
-    def _opened(self) -> list[Json]:
-        raise NotImplementedError
+    @abstractmethod
+    def _opened(self) -> list[Json]: ...
 
-    def _extended(self, text: str) -> Json:
-        raise NotImplementedError
+    @abstractmethod
+    def _extended(self, text: str) -> Json: ...
 
-    def _closed(self) -> list[Json]:
-        raise NotImplementedError
+    @abstractmethod
+    def _closed(self) -> list[Json]: ...
 
-    def _ended(self) -> list[Json]:
-        raise NotImplementedError
+    @abstractmethod
+    def _ended(self) -> list[Json]: ...
 
 
 class Messages(_Translated):
