@@ -1,11 +1,13 @@
 """A guided study whose starts each measure every depth of a drafter, through the real probe on the simulator."""
 
 import json
+import os
 
 import pytest
 from pytest import approx
 
 from tests.contract.server import SIMULATOR
+from tests.engine.test_container import Docker
 from tests.support import UNBEATABLE, Workspace, ngram, rows
 from tuner.plan.prepare import prepare
 
@@ -92,13 +94,30 @@ def test_an_engine_that_does_not_take_the_probe_loses_one_start(workspace, on_cl
     assert sum("--scheduler-cls" in start["argv"] for start in workspace.events("start")) == 1
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("mounts", [True, False], ids=["mounted", "mounts refused"])
+def test_a_container_gets_the_probe_or_loses_one_start(workspace, on_cluster, mounts):
+    docker = Docker(workspace.folder)
+    if not mounts:
+        (workspace.folder / "containers" / "no-mounts").touch()
+    engine = {"command": docker.command, "env": {"PYTHONPATH": "/opt/own"}}
+    result = workspace.json("run", guided(workspace, {"output_tokens": 30}, engine, objective=UNBEATABLE))
+    (probed,) = [run for run in docker.runs if "--scheduler-cls" in run["words"]] or [None]
+    if mounts:
+        own, folder = probed["env"]["PYTHONPATH"].split(":")
+        assert (own, f"{folder}:{folder}" in probed["words"], os.path.exists(folder)) == ("/opt/own", True, False)
+        assert [each["depth"] for each in result["trials"][1]["depths"]] == [1, 3, 6]
+    else:
+        assert [trial["state"] for trial in result["trials"]] == ["complete", "interrupted", "complete"]
+    assert (result["verdict"], docker.containers) == ("leave_off", [])
+
+
 @pytest.mark.parametrize(
     ("entry", "engine", "cause"),
     [
         ({"method": "dflash", "model": "org/block"}, {}, "it drafts its whole block"),
         ({"method": "suffix"}, {}, "from memory"),
         ({"method": "ngram"}, {"args": ["--scheduler-cls", "our.Scheduler"]}, "a --scheduler-cls of its own"),
-        ({"method": "ngram"}, {"command": ["docker", "run", "vllm/vllm-openai:v0.36.0"]}, "to a container"),
     ],
 )
 def test_what_cannot_be_probed_is_known_before_any_start(workspace, entry, engine, cause):

@@ -35,6 +35,8 @@ def run(words):
     given = parser.parse_args(words)
     if given.network != "host":
         fail("the container's loopback is not the machine's")
+    if given.volume and (STATE / "no-mounts").exists():
+        fail("authorization denied by plugin")
     if (folder := STATE / given.name).exists():
         fail("Conflict. The container name is already in use")
     pairs = (each.partition("=") for each in given.env)

@@ -1,5 +1,6 @@
 """spectune's side of the depth probe: hand it to one start of vLLM, give it orders, and read its steps."""
 
+import dataclasses
 import json
 import os
 import re
@@ -14,6 +15,7 @@ from tuner.engine import probe_scheduler
 from tuner.engine.container import parse_run
 from tuner.engine.deployment import Deployment
 from tuner.engine.flags import flag_value
+from tuner.engine.machine import Machine
 from tuner.errors import SpectuneError
 from tuner.study.schema import Engine
 from tuner.study.space import DEPTH, SCHEDULE, SpeculativeConfig
@@ -22,7 +24,7 @@ _MODULE, _FLAG = "spectune_probe", "--scheduler-cls"
 # With these, a lowered depth costs what a start at that depth costs.
 _SWITCHES = ("ngram", "ngram_gpu", "draft_model", "eagle", "eagle3", "mtp")
 _USUAL_MAX_SEQS = 256
-_BLAMED = re.compile(f"{_MODULE}|scheduler.cls|{SCHEDULE}|dynamic.s(d|pec)", re.IGNORECASE)
+_BLAMED = re.compile(f"spectune.probe|scheduler.cls|{SCHEDULE}|dynamic.s(d|pec)", re.IGNORECASE)
 # Some releases give up full CUDA graphs under a schedule, and are then slower than a plain start.
 _SLOWED = "Overriding cudagraph_mode"
 
@@ -53,10 +55,21 @@ class Probe:
         self._folder = Path(tempfile.mkdtemp(prefix="spectune-probe-"))
         self._read_bytes = 0
         shutil.copyfile(probe_scheduler.__file__, self._folder / f"{_MODULE}.py")
+        # A container's root would make this folder its own, and this user could not remove it.
+        (self._folder / "__pycache__").mkdir()
         self.deal([deepest])
 
     def variables(self, environment: Mapping[str, str]) -> dict[str, str]:
         return {"PYTHONPATH": os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), str(self._folder)]))}
+
+    def handed_to(self, machine: Machine, engine: Engine) -> tuple[Machine, Engine]:
+        """The machine and the engine, changed so that vLLM can import the probe."""
+        if (run := parse_run(engine.command)) is None:
+            environment = machine.environment | self.variables(machine.environment)
+            return dataclasses.replace(machine, environment=environment), engine
+        command = [*run.tool, "-v", f"{self._folder}:{self._folder}", *engine.command[len(run.tool) :]]
+        env = engine.env | self.variables(run.variables(engine.env))
+        return machine, engine.model_copy(update={"command": command, "env": env})
 
     def require_working(self, log: str) -> None:
         """Raise unless the engine, which is healthy, has loaded the probe and runs as fast as without it."""
@@ -86,7 +99,7 @@ class Probe:
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def obstacle(method: str, engine: Engine, deployment: Deployment, *, has_schedule: bool, mtp_layers: int) -> str | None:
+def obstacle(method: str, deployment: Deployment, *, has_schedule: bool, mtp_layers: int) -> str | None:
     """Why this method's depths cannot share a start, as far as that shows before one."""
     if method == "suffix":
         return "it would draft a request that it has answered before from memory"
@@ -96,14 +109,14 @@ def obstacle(method: str, engine: Engine, deployment: Deployment, *, has_schedul
         return "this vLLM cannot change its depth while it runs"
     if deployment.value(_FLAG):
         return f"the engine has a {_FLAG} of its own"
-    if (deployment.count("--pipeline-parallel-size") or 1) > 1:
-        return "the steps of a pipeline overlap"
-    return "the depth probe cannot be handed to a container" if parse_run(engine.command) else None
+    return "the steps of a pipeline overlap" if (deployment.count("--pipeline-parallel-size") or 1) > 1 else None
 
 
-def is_to_blame(error: str, log: str) -> bool:
+def is_to_blame(engine: Engine, error: str, log: str) -> bool:
     """Whether an engine that failed did so because of the probe, and not of its config."""
-    return bool(_BLAMED.search(error)) or f"{_MODULE}.py" in log
+    # The probe's PYTHONPATH hides one that an image sets, and a daemon may refuse any mount.
+    in_container = parse_run(engine.command) and re.search("No module named|response from daemon", error)
+    return bool(_BLAMED.search(error) or in_container) or f"{_MODULE}.py" in log
 
 
 def starting_config(

@@ -117,7 +117,7 @@ class Checker:
 
     def _probe_obstacle(self, method: str, version: str | None) -> str | None:
         has_schedule, layers = method in self.schedulable(version), getattr(self.drafters.target, "mtp_layers", 1)
-        return obstacle(method, self._spec.engine, self.deployment, has_schedule=has_schedule, mtp_layers=layers)
+        return obstacle(method, self.deployment, has_schedule=has_schedule, mtp_layers=layers)
 
     def schedulable(self, version: str | None) -> tuple[str, ...]:
         """The methods for which the search may derive a depth schedule."""

@@ -1,6 +1,5 @@
 """One start of the engine: launch it, check what it serves, and warm it up."""
 
-import dataclasses
 import threading
 import time
 
@@ -98,19 +97,15 @@ class Start:
             self.probe.close()
 
     def _new_server(self) -> Server:
-        job, engine, config = self._job, self._job.work.spec.engine, self._config
-        args, variables, extra_args = (
-            with_tuned(engine.args, self._plan.trial.candidate.engine_args),
-            {},
-            self._extra_args,
-        )
+        spec, machine, config, extra_args = self._job.work.spec, self._job.machine, self._config, self._extra_args
+        args = with_tuned(spec.engine.args, self._plan.trial.candidate.engine_args)
+        engine = spec.engine.model_copy(update={"args": args})
         if self.probe and self._plan.probe and self._baseline:
             depths = [each[DEPTH] for each in with_no_drafts(self._plan.probe.configs, self._baseline)]
             widest = max(load.metrics.peak_in_flight for load in self._baseline.loads.values())
             config = starting_config(self._plan.probe.configs[-1], depths, widest, self.deployment.args)
-            variables, extra_args = self.probe.variables(job.machine.environment), [*extra_args, *self.probe.args]
-        machine = dataclasses.replace(job.machine, environment=job.machine.environment | variables)
-        return Server(machine, engine.model_copy(update={"args": args}), job.work.spec.model, config, extra_args)
+            (machine, engine), extra_args = self.probe.handed_to(machine, engine), [*extra_args, *self.probe.args]
+        return Server(machine, engine, spec.model, config, extra_args)
 
     def _check_model(self, server: Server) -> Target:
         """Record what the server serves, and require the baseline's revision and context length."""

@@ -85,7 +85,7 @@ class TrialRun:
                     raise Interrupted(str(error)) from None
                 if self._extra_args and PER_REQUEST_FLAG in cause and attempts_left:
                     self._extra_args = []
-                elif self._plan.probe and is_to_blame(cause, self.log()):
+                elif self._plan.probe and is_to_blame(self._job.work.spec.engine, cause, self.log()):
                     raise ProbeFailure(str(error)) from None
                 elif not _PORT_TAKEN.search(cause):
                     raise
