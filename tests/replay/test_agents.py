@@ -187,15 +187,15 @@ def test_a_turn_waits_for_its_tool_while_other_sessions_go_on(workspace, load):
 
 @pytest.mark.slow
 def test_a_search_for_the_sustained_rate_waits_for_tools_too(workspace):
-    rows = [each for n in range(60) for each in (turn(f"{n}", n, 0), turn(f"{n}", n + 0.2, 0, True))]
-    with scripted(lambda body: [0.02, *WHOLE]) as (url, seen):
+    rows = [each for n in range(100) for each in (turn(f"{n}", n, 0), turn(f"{n}", n + 0.2, 0, True))]
+    with scripted(lambda body: [0.05, *WHOLE]) as (url, seen):
         options = "--url", url, "--slo", "ttft_p50_ms=900", "--duration", 1, "--requests", 100
         workspace.json("replay", workspace.trace(each | {"session": None} for each in rows), *options)
     steps, gaps = defaultdict(list), []
-    for each in seen:
+    # The first eight go one at a time. Each later step begins with the history of its sessions under way.
+    for each in seen[8:]:
         steps[each["body"]["cache_salt"]].append(each)
-    # The first step sends one request at a time, and each other begins with the history of sessions under way.
-    for sent in list(steps.values())[1:]:
+    for sent in steps.values():
         asked = {}
         for each in itertools.dropwhile(lambda each: len(each["body"]["messages"]) == 1, sent):
             session = each["body"]["messages"][0]["content"]
