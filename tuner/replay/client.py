@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import re
 import time
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -63,6 +64,9 @@ class Client:
         sent_s = self.now()
         start_s = sent_s if plan.concurrency else due_s
         timing = Timing(send.position, send.request.line, "timeout", due_s, sent_s, start_s, end_s=sent_s)
+        if session := send.request.session:
+            timing.session = zlib.crc32(session.encode(errors="replace")) // 2
+        timing.stratum = send.stratum
         limits = [limit for limit in (plan.deadline_s, plan.timeout_s and start_s + plan.timeout_s) if limit]
         if limits and min(limits) <= sent_s:
             timing.sent_s, timing.error = None, "not sent before the deadline"

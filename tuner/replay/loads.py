@@ -16,6 +16,7 @@ from tuner.replay.sessions import Session, SessionQueue
 from tuner.study.document import PlacedError
 from tuner.study.schema import MIN_DRAIN_S, Load
 from tuner.trace.request import LoadPlan, Request, Send
+from tuner.trace.rows import Labels
 
 Rounds = dict[tuple[int, str], LoadPlan]
 """The confirmation's loads, by round and name."""
@@ -103,10 +104,15 @@ def _take_sends(queue: SessionQueue, load: Load, due_times: list[float]) -> list
         requests = _one_after_another(queue.take(len(due_times), streams=load.concurrency), load.concurrency)
     else:
         requests = _interleaved(queue.take(len(due_times), span_s=load.duration_s * (load.speed or 1)))
-    return [
+    sends = [
         Send(position, request, due_times[position], tool_s=_tool_s(request, load.speed))
         for position, request in enumerate(requests)
     ]
+    # Sessions differ in length, so their requests have no fixed shares.
+    if any(request.session for request in requests):
+        return sends
+    strata = Labels(())
+    return [replace(send, stratum=strata[queue.tags_of(send.request)]) for send in sends]
 
 
 def _tool_s(request: Request, speed: float | None) -> float:

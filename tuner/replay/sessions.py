@@ -77,9 +77,12 @@ class SessionQueue:
         first = self._draws.randrange(max(1, bisect.bisect_right(times, times[-1] - span_s)))
         return session[first : bisect.bisect_right(times, times[first] + span_s)]
 
+    def tags_of(self, request: Request) -> tuple[tuple[str, str], ...]:
+        """Those of its tags whose mix every stretch of the order keeps."""
+        return tuple(tag for tag in request.tags if tag[0] in self._keys)
+
     def _kind(self, session: Session) -> tuple[object, ...]:
-        first = session[0]
-        tags = tuple(tag for tag in first.tags if tag[0] in self._keys)
+        first, tags = session[0], self.tags_of(session[0])
         return tags, first.chat, first.temperature == 0, len(session).bit_length(), first.body[1].bit_length() // 2
 
     def _stratified(self, sessions: list[Session]) -> list[Session]:

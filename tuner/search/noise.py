@@ -29,6 +29,7 @@ RESAMPLED = (*OBJECTIVE_METRICS, *_SHARES)
 _RESAMPLES = 1000
 _DRAWS_AT_ONCE = 2_000_000
 _BINS = 200
+_LEAST_PARTS = 4
 # A resample can hold no good request at all.
 _TINY = 1e-12
 # A rate search that never missed may have stopped this far short, in logs.
@@ -119,8 +120,41 @@ def log_deviations(
         return value
 
     random, rows = np.random.default_rng(seed), min(_RESAMPLES, max(1, _DRAWS_AT_ONCE // count))
-    resampled = [log_value(random.integers(count, size=(rows, count))) for _ in range(0, _RESAMPLES, rows)]
+    timings = [sides[0][each] for each in shared]
+    resampled = [log_value(_drawn(timings, rows, random)) for _ in range(0, _RESAMPLES, rows)]
     return np.concatenate(resampled) - log_value(np.arange(count)[None])
+
+
+def _drawn(timings: list[Timing], rows: int, random: np.random.Generator) -> NDArray[np.int64]:
+    """Rows of places among the timings, drawn as their load was: in whole sessions, or with each tag's share."""
+    count = len(timings)
+    if any(each.session is not None for each in timings):
+        # A few long sessions are cut into parts, since one or two cannot show how they vary.
+        longest = max(1, count // _LEAST_PARTS)
+        groups = _places_by([-1 - place if e.session is None else e.session for place, e in enumerate(timings)])
+        parts = [each[at : at + longest] for each in groups for at in range(0, len(each), longest)]
+        sizes = np.array(list(map(len, parts)))
+        # The parts run on from row to row. Twice as many as fill the rows on average are nearly always enough.
+        picked = random.integers(len(parts), size=2 * rows * len(parts))
+        ends = np.cumsum(sizes[picked])
+        within = np.arange(ends[-1]) - np.repeat(ends, sizes[picked])
+        stream = np.concatenate(parts)[np.repeat(np.cumsum(sizes)[picked], sizes[picked]) + within]
+        return np.resize(stream, (rows, count))
+    drawn = random.integers(count, size=(rows, count))
+    if len(strata := _places_by([each.stratum for each in timings])) > 1:
+        # A share is kept only to within a request or so, so one draw for each is left free.
+        is_free = random.random(drawn.shape) < len(strata) / count
+        for places in strata:
+            own = random.choice(places, (rows, len(places)))
+            drawn[:, places] = np.where(is_free[:, places], drawn[:, places], own)
+    return drawn
+
+
+def _places_by(keys: Iterable[object]) -> list[list[int]]:
+    places = defaultdict(list)
+    for place, key in enumerate(keys):
+        places[key].append(place)
+    return list(places.values())
 
 
 def capacity_margins(metrics: Metrics) -> tuple[float, float]:

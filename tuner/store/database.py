@@ -15,7 +15,7 @@ from tuner.store.errors import DatabaseDamaged, damage_in, drivers_message, fail
 from tuner.store.tables import VERSION_TABLE, read_json, write_json
 
 # The newest revision. Naming it here spares every command the import of Alembic.
-REVISION = "0007"
+REVISION = "0008"
 
 _MIGRATIONS = Path(__file__).parent / "migrations"
 # Without these, a server that vanishes holds a connection for a quarter of an hour.

@@ -142,6 +142,8 @@ requests = Table(
     Column("reasoned", Boolean),
     Column("idle_s", Double, nullable=False, server_default="0"),
     Column("traits", StorableText),
+    Column("session", Integer),
+    Column("stratum", Integer),
 )
 
 

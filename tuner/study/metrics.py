@@ -97,6 +97,10 @@ class Timing(Struct, gc=False, array_like=True):
     """How long its stream of a closed loop stood idle before it, because every session was waiting for a tool."""
     traits: str | None = None
     """What kind of request it is, such as `task sql, temperature 0`. None in old trials."""
+    session: int | None = None
+    """Equal for the turns of one session."""
+    stratum: int | None = None
+    """Equal for requests of which the load was given a fixed share."""
 
 
 class RateStep(Struct, kw_only=True):

@@ -53,6 +53,8 @@ class Send(Struct, frozen=True, gc=False, array_like=True):
     """How often the load has been through the whole trace already. Laps share no prefix cache."""
     tool_s: float = 0.0
     """How long it waits after the answer to the turn before."""
+    stratum: int | None = None
+    """Equal for requests of which the load was given a fixed share."""
 
     @property
     def conversation(self) -> tuple[str, int] | int:
