@@ -15,7 +15,7 @@ from benchmarks.harness import verdict
 from tuner.replay.loads import plan_loads
 from tuner.replay.rate_search import STEPS, STEPS_UNAIDED, Guess, RateSearch
 from tuner.replay.rate_step import Watch, observe, sends_of
-from tuner.search.budget import MAX_ROUNDS
+from tuner.search.budget import REQUEST_SETS
 from tuner.search.noise import ratio_margin
 from tuner.study.metrics import Metrics, Timing
 from tuner.study.schema import Load
@@ -68,7 +68,7 @@ def measure(seed):
     """The baseline's and the candidate's metrics, each with its truth."""
     world = World(seed)
     load = Load(name="capacity", slo=world.slo)
-    plan = plan_loads([load], world.requests, seed, [load.name], MAX_ROUNDS)[0][load.name]
+    plan = plan_loads([load], world.requests, seed, [load.name], REQUEST_SETS)[0][load.name]
     requests = [send.request for send in plan.sends]
     baseline = search(world.baseline, load, requests, str(seed))
     candidate = search(world.candidate, load, requests, str(seed), baseline)

@@ -9,7 +9,7 @@ import numpy as np
 from benchmarks.world_text import DEPTHS, Drafter, Traffic, log_uniform
 from tuner.engine.probe import Step
 from tuner.engine.probe_scheduler import BLOCK_STEPS
-from tuner.search.budget import MAX_ROUNDS
+from tuner.search.budget import REQUEST_SETS
 from tuner.search.guided.depths import Drafting, batch_of, depth_figures, has_enough, sample_size, with_no_drafts
 from tuner.study.latency import statistics
 from tuner.study.metrics import Metrics, Timing
@@ -20,7 +20,7 @@ REQUESTS = 120
 LOADS = ("typical", "peak", "capacity")
 START_S = 120
 # Each load has requests for the search, and others for each round of the confirmation.
-_SLICES = 1 + MAX_ROUNDS
+_SLICES = 1 + REQUEST_SETS
 METHODS = ["ngram", "draft_model", "eagle3", "mtp", "medusa", "dflash"]
 PROBEABLE = METHODS[:4]
 # What it takes to send a wave of requests, and to see it off.

@@ -103,6 +103,8 @@ class Question:
 
     def _measure(self, plan, speed):
         trial = plan.trial
+        if trial.state == "pruned":
+            return trial
         trial.state = "complete"
         names = self.spec.confirmed_loads if trial.role == "confirmation" else LOADS
         for name in sorted(names, key=lambda name: name not in self.spec.objective_weights):

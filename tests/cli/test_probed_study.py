@@ -40,7 +40,9 @@ def study(tmp_path_factory, cluster):
     workspace = Workspace(tmp_path_factory.mktemp("probed"))
     workspace.env |= {"RAY_ADDRESS": cluster[0], **cluster[1]}
     workspace.trace(rows(80))
-    workspace.result = workspace.json("run", guided(workspace, search_space=[DRAFT, ngram([2, 8])]))
+    sim = {"drafters": SIM["drafters"] | {"org/poor": {"acceptance": 0.05, "draft_ms": DRAFT_MS}}}
+    space = [ngram([2, 8]), DRAFT, DRAFT | {"model": "org/poor", "num_speculative_tokens": [1, 2]}]
+    workspace.result = workspace.json("run", guided(workspace, sim, search_space=space))
     return workspace
 
 
@@ -51,6 +53,15 @@ def test_each_drafter_takes_one_start(study):
     assert (study.result["verdict"], study.result["speculative_config"]["model"]) == ("enable", "org/draft")
     assert len(probed) == sum(bool(trial["depths"]) for trial in searched) == 2
     assert study.result["starts"] == len(study.events("start"))
+
+
+@pytest.mark.slow
+def test_a_drafter_that_is_far_behind_gets_no_loads_and_such_a_lookup_no_start(study):
+    poor = [trial for trial in study.result["trials"] if trial["depths"]][1]
+    assert (poor["speculative_config"]["model"], poor["state"], poor["loads"]) == ("org/poor", "pruned", {})
+    shown = " ".join(study.run("status", "s").stdout.split())
+    assert "stopped early" in shown and "ngram needed no start: on the baseline's answers" in shown
+    assert poor["reason"] in " ".join(study.run("trials", "s", "--trial", poor["number"]).stdout.split())
 
 
 @pytest.mark.slow

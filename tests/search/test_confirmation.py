@@ -146,6 +146,18 @@ def test_a_leader_in_lasting_doubt_gives_way_to_the_runner_up():
     assert (verdict.name, trials[verdict.trial].speculative_config) == ("enable", ngram(1))
 
 
+def test_a_limit_gets_up_to_five_rounds_while_they_would_settle_it():
+    verdict, trials = run([(ngram(1), 0.5)], [1, rate(0.918)] * 4, **RATE)
+    assert (verdict.name, [each.checks[0].marginal for each in trials[3::2]]) == ("enable", [True] * 3 + [False])
+
+
+@pytest.mark.parametrize(("seconds", "first"), [(0.58, ngram(1)), (0.3, ngram(2))])
+def test_a_config_near_a_limit_is_confirmed_first_only_for_a_lead_that_is_worth_its_rounds(seconds, first):
+    near, clear = measured(1, [seconds] * 10, ngram(2), requests_per_s=0.91), measured(2, [0.6] * 10, ngram(1))
+    order = contenders(spec(**RATE), judged(spec(**RATE), measured(0, [1] * 10), near, clear))
+    assert order[0].speculative_config == first
+
+
 def test_a_lag_widens_the_interval_of_the_figure_that_it_could_move():
     keys = {"constraints": [{"metric": "ttft_p95_ms", "max": 60}], "budget": {"starts": 4}}
     assert run([(ngram(1), 0.5)], [1, (0.5, {"lagged": {"ttft_p95_ms": 4}})], **keys)[0].name == "enable"

@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from pytest import approx
 
-from benchmarks.world import World
+from benchmarks.world import PROBEABLE, World
 from benchmarks.world_study import Question
 from tests.search.studies import in_optuna, measured, spec
 from tests.support import ngram
@@ -14,10 +15,12 @@ from tuner.search.budget import has_time, starts_left
 from tuner.search.guided.curve import Curve
 from tuner.search.guided.depths import Drafting, batch_of, depth_figures, drafting_of, with_whole_loads
 from tuner.search.guided.early_end import EarlyEnd
+from tuner.search.guided.opening import speed_to_beat
+from tuner.search.search import sampler_for
 from tuner.study.metrics import SUSTAINED, Capacity, Metrics
 from tuner.study.results import DepthFigures, ServerFacts, Trial
 from tuner.study.schema import Budget
-from tuner.study.space import BASELINE, DEPTH, SCHEDULE, drafter_of
+from tuner.study.space import BASELINE, DEPTH, SCHEDULE, drafter_of, parse_space
 
 
 def step(depth, ms, batch=1, drafted=None, accepted=0, steady=True):
@@ -138,7 +141,7 @@ def test_no_load_ends_early_on_a_metric_of_chunks():
 
 @pytest.fixture(scope="module")
 def constrained():
-    """A world in which the fastest depths of all three drafters break a limit on throughput."""
+    """A world in which the fastest depths break a limit on throughput, and ngram is far behind."""
     question = Question(World(24, 0.005))
     return question, *question.run("guided", 24)
 
@@ -147,11 +150,46 @@ def test_each_drafter_has_one_start_in_which_the_search_works_down_to_a_feasible
     question, trials, verdict = constrained
     searched = [each for each in trials if each.role == "search"]
     starts = [each for each in searched if each.has_own_start]
-    assert len(starts) == len({drafter_of(each.speculative_config) for each in starts}) == 3 < len(searched)
+    assert len(starts) == len({drafter_of(each.speculative_config) for each in starts}) == 2 < len(searched)
     assert all({each.depth for each in start.depths} == set(range(9)) for start in starts)
-    assert not question.feasible(starts[-1].speculative_config)
+    assert not question.feasible(starts[0].speculative_config)
     assert verdict.name == "enable" and question.feasible(trials[verdict.trial].speculative_config)
     assert not any(each.server.probed for each in trials if each.role != "search")
+
+
+def test_a_lookup_that_cannot_win_gets_no_start_and_the_verdict_says_why(constrained):
+    question, trials, verdict = constrained
+    ceiling = max(trials[0].offline["typical"].values())
+    assert f"ngram needed no start: on the baseline's answers it yields at most {ceiling:.2f} tokens" in verdict.summary
+    best = max(question.gain(each) for each in question.world.configs if each["method"] == "ngram")
+    assert best < question.gain(trials[verdict.trial].speculative_config)
+
+
+def test_a_lookup_is_started_once_the_leader_has_fallen(constrained):
+    question, trials, _ = constrained
+    searched = [each for each in trials if each.role != "confirmation"]
+    fallen = [replace(each, state="disqualified", feasible=False) if each.number else each for each in searched]
+    sampler = sampler_for(question.spec, parse_space(question.spec.search_space), (), PROBEABLE)
+    assert (sampler.pending(searched), sampler.pending(fallen)["method"]) == (None, "ngram")
+
+
+@pytest.mark.parametrize("metric", ["e2e_p95_ms", "ttft_p50_ms", "goodput_per_s", "sustained_requests_per_s"])
+def test_no_drafter_is_passed_over_where_the_objective_can_gain_more_than_decoding(metric):
+    baseline, leader = measured(0, [1] * 10), measured(1, [0.5] * 10)
+    assert speed_to_beat(spec(objective={"metric": "e2e_p50_ms"}), baseline, leader) == approx(2)
+    assert speed_to_beat(spec(objective={"metric": metric}), baseline, leader) == 0
+
+
+def test_a_drafter_that_the_probe_finds_far_behind_gets_no_loads():
+    trials, _ = Question(World(74, 0.005)).run("guided", 24)
+    (behind,) = [each for each in trials if (each.speculative_config or {}).get("method") == "mtp"]
+    assert (behind.state, behind.loads, behind.gain, len(behind.depths) > 8) == ("pruned", {}, None, True)
+
+
+def test_a_drafter_that_cannot_be_probed_begins_near_the_depth_that_suits_the_others():
+    trials, _ = Question(World(100, 0.005)).run("guided", 24)
+    opened = [(each.speculative_config["method"], each.speculative_config[DEPTH]) for each in trials[1:4]]
+    assert opened == [("eagle3", 1), ("draft_model", 1), ("medusa", 1)]
 
 
 def test_further_depths_cost_no_start_of_the_budget(constrained):

@@ -12,7 +12,7 @@ from tuner.errors import suggest
 from tuner.replay.default_loads import default_loads
 from tuner.replay.loads import Rounds, plan_loads, repeated_requests
 from tuner.replay.rate_search import STEPS, STEPS_UNAIDED, requests_without_repeats, too_few_requests
-from tuner.search.budget import CONFIRMATION_STARTS, MAX_ROUNDS
+from tuner.search.budget import CONFIRMATION_STARTS, REQUEST_SETS
 from tuner.search.noise import MIN_PAIRS
 from tuner.study.document import Place, PlacedError
 from tuner.study.metrics import LATENCY_METRICS, RATE_METRICS, SUSTAINED
@@ -92,7 +92,7 @@ def plan_schedule(
         raise PlacedError(
             ("fleet",), f"replicas are counted at an SLO, and no load has one; add a load like {_SLO_LOAD}"
         )
-    plans, rounds = plan_loads(spec.loads, trace.requests, spec.seed, spec.confirmed_loads, MAX_ROUNDS, measured)
+    plans, rounds = plan_loads(spec.loads, trace.requests, spec.seed, spec.confirmed_loads, REQUEST_SETS, measured)
     first = {name: rounds[0, name] for name in spec.confirmed_loads}
     notes += _load_notes(spec, plans) + _confirmation_notes(spec, plans, first)
     return spec, _packed(plans, rounds, trace.bodies), notes

@@ -14,10 +14,10 @@ from tuner.report.fleet import Fleets, Range, fleets_of
 from tuner.report.fleet_text import dollars, fleet_sentences
 from tuner.report.leaderboard import Figure, checks_table, gain_figure, headline, setup_text, state_text
 from tuner.search.confirmation import doubt_of, meets_min_gain, rounds_of, search_trial_of
-from tuner.search.contenders import is_near_a_limit, searched_gain, standing, starts_of
 from tuner.search.noise import FLOOR
 from tuner.search.ranking import objective_value
 from tuner.search.soundness import evidence_text
+from tuner.search.standing import searched_gain, standing, starts_of
 from tuner.search.verdict import missed_limit
 from tuner.study.metrics import SUSTAINED
 from tuner.study.names import (
@@ -297,7 +297,7 @@ def _why_not_fastest(study: Study, chosen: Trial) -> str | None:
         why = f"that is short of {_required(study)}"
     elif lead(fastest) * (1 - FLOOR) <= 1:
         why = "that is a tie, which goes to the config that leaves most KV cache, and then to the shallowest"
-    elif is_near_a_limit(fastest):
+    elif any(check.marginal for check in fastest.checks):
         why = "it is so near a limit that noise could decide whether it meets it"
     else:
         why = "no fresh start has confirmed that"

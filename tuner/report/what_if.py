@@ -13,9 +13,10 @@ from tuner.report.figures import shared_load
 from tuner.report.fleet import fleet_load
 from tuner.search.confirmation import judge_round
 from tuner.search.constraints import check_constraints, feasibility
-from tuner.search.contenders import rival_gains, searched_gain, standing, to_confirm
+from tuner.search.contenders import to_confirm
 from tuner.search.noise import measured_noise
 from tuner.search.ranking import gain_of, judge, objective_value, oriented_ratio
+from tuner.search.standing import rival_gains, searched_gain, standing
 from tuner.search.verdict import decide
 from tuner.store.reader import Store
 from tuner.study.metrics import SUSTAINED, Capacity, Metrics, RateStep

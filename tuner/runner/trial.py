@@ -101,7 +101,8 @@ class TrialRun:
                 self._finished.append(self._finish())
             probe.deal([picked.trial.speculative_config or {}])
             self._measurement = Measurement(self._job, picked, self._start, f":{len(done)}")
-            self._measurement.run()
+            if picked.trial.state != "pruned":
+                self._measurement.run()
             picked.trial.duration_s = time.monotonic() - self._began
             done.append(picked.trial)
 

@@ -11,8 +11,8 @@ from tuner.study.space import BASELINE
 
 # The baseline and the winner, each in a fresh start.
 CONFIRMATION_STARTS = 2
-# The most such pairs that one config gets.
-MAX_ROUNDS = 3
+# The most such pairs that one config gets, and how many sets of unused requests are kept for them.
+MAX_ROUNDS, REQUEST_SETS = 5, 3
 
 
 def round_starts(spec: StudySpec) -> int:

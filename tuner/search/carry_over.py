@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from tuner.search.confirmation import doubt_of, infeasible_baseline, is_proven, meets_min_gain
-from tuner.search.contenders import standing
 from tuner.search.noise import StartNoise, measured_noise
 from tuner.search.ranking import ranked
 from tuner.search.soundness import evidence_text, lacks_scores
+from tuner.search.standing import standing
 from tuner.study.names import in_objective
 from tuner.study.results import Study, Trial, Verdict, baseline_of
 from tuner.study.schema import StudySpec

@@ -47,7 +47,10 @@ class ProbePlan:
     configs: list[SpeculativeConfig]
     """They differ only in depth, and the deepest is last."""
     follow: Callable[[list[DepthFigures], list[Trial]], TrialPlan | None]
-    """Is given the probe's figures and the start's finished trials, and picks the next to get whole loads."""
+    """Is given the probe's figures and the start's finished trials, and picks the next to get whole loads.
+
+    A trial that it has already pruned gets none.
+    """
 
 
 @dataclass

@@ -37,6 +37,10 @@ class Sampler:
         drafters = {drafter_of(trial.speculative_config) for trial in started(trials) if trial.role == "search"}
         return next((config for config in self._untried(trials) if drafter_of(config) not in drafters), None)
 
+    def passed_over(self, trials: list[Trial]) -> list[str]:
+        """A sentence on each drafter that needed no start."""
+        return []
+
     def lookups(self) -> list[SpeculativeConfig]:
         """The configs that it wants replayed offline on the baseline's answers."""
         return []

@@ -5,25 +5,18 @@ from collections.abc import Callable, Collection, Sequence
 from msgspec.structs import replace
 
 from tuner.errors import SpectuneError
-from tuner.search.budget import MAX_ROUNDS, confirmation_starts_left, round_starts, search_starts_left, starts_left
+from tuner.search.budget import REQUEST_SETS, confirmation_starts_left, round_starts, search_starts_left, starts_left
 from tuner.search.carry_over import CarryOver
 from tuner.search.confirmation import is_unusable, judge_round, latest_baseline, rounds_of
-from tuner.search.contenders import (
-    family_of,
-    is_safer,
-    more_starts_could_settle,
-    rival_gains,
-    standing,
-    starts_of,
-    to_confirm,
-    unbeaten_rivals,
-)
+from tuner.search.contenders import family_of, to_confirm
 from tuner.search.guided.guide import GuidedSampler
 from tuner.search.messages import TrialPlan, TrialResult
 from tuner.search.noise import measured_noise
+from tuner.search.outlook import more_starts_could_settle
 from tuner.search.ranking import judge
 from tuner.search.samplers import Sampler, TpeSampler
 from tuner.search.soundness import apply_scores, disqualify, lacks_scores, resemblance
+from tuner.search.standing import rival_gains, standing, starts_of, unbeaten_rivals
 from tuner.search.tuning import FlagTuner
 from tuner.search.verdict import baseline_problem, decide
 from tuner.study.answers import SCORED_IN_CONFIRMATION, SCORED_IN_SEARCH, Answer, Differing, differing
@@ -32,8 +25,8 @@ from tuner.study.schema import StudySpec
 from tuner.study.space import BASELINE, Branch, Candidate, SpeculativeConfig
 
 _MAX_SCORED = 5
-# The confirmation gives up after this many starts that measured nothing, configs in doubt, or failures to score.
-_MAX_UNUSABLE, _MAX_IN_DOUBT, _MAX_UNSCORED = 2, 3, 2
+# The confirmation gives up after this many starts that measured nothing, or failures to score.
+_MAX_UNUSABLE, _MAX_UNSCORED = 2, 2
 
 
 def sampler_for(
@@ -110,7 +103,8 @@ class Search:
     def verdict(self, refused: Sequence[SpeculativeConfig] = ()) -> Verdict:
         """`refused` are the configs of the study's space that the engine cannot run."""
         rechecked = self._carried.verdict(self._spec, self.trials) if self._carried else None
-        return rechecked or decide(self._spec, self.trials, self._sampler.pending(self.trials), refused)
+        sampler, trials = self._sampler, self.trials
+        return rechecked or decide(self._spec, trials, sampler.pending(trials), refused, sampler.passed_over(trials))
 
     def room(self) -> int:
         """How many more trials could start beside those that are running. Only search trials run side by side."""
@@ -184,8 +178,9 @@ class Search:
         spec, trials, number = self._spec, self.trials, len(self.trials)
         current = current_of(trials)
         contenders = to_confirm(spec, trials)
-        best = self._next_to_confirm(contenders or ([current] if current else []))
-        if best is None or sum(map(is_unusable, trials[self._resumed_at :])) >= _MAX_UNUSABLE:
+        if (best := contenders[0] if contenders else current) is None or not self._needs_a_round(best):
+            return None
+        if sum(map(is_unusable, trials[self._resumed_at :])) >= _MAX_UNUSABLE:
             return None
         rivals, baseline = unbeaten_rivals(spec, trials, best), self._unpaired_baseline(best)
         left = confirmation_starts_left(spec.budget, trials, rivals)
@@ -223,31 +218,16 @@ class Search:
         complete = (each for each in starts if each.state == "complete" and each.number not in self._scored)
         return [each.number for each in complete if lacks_scores(self.trials, each)]
 
-    def _next_to_confirm(self, contenders: list[Trial]) -> Trial | None:
-        """The leader, while it needs another round. If a limit or its answers stay in doubt, the best safer one.
-
-        If only the leader's gain stays in doubt there is no runner-up to try, since that gains less.
-        """
+    def _needs_a_round(self, candidate: Trial) -> bool:
         spec, trials = self._spec, self.trials
-        for _ in range(_MAX_IN_DOUBT):
-            if not contenders:
-                break
-            candidate, *others = contenders
-            found = standing(spec, trials, candidate)
-            if found == "unscored":
-                tried = [each for each in starts_of(trials, candidate) if each.number in self._scored]
-                return candidate if len(tried) < _MAX_UNSCORED else None
-            if found in ("unconfirmed", "open", "doubt") and more_starts_could_settle(spec, trials, candidate):
-                return candidate
-            if found != "doubt":
-                break
-            contenders = [each for each in others if is_safer(trials, each, candidate)]
-        return None
+        if (found := standing(spec, trials, candidate)) == "unscored":
+            return sum(each.number in self._scored for each in starts_of(trials, candidate)) < _MAX_UNSCORED
+        return found in ("unconfirmed", "open", "doubt") and more_starts_could_settle(spec, trials, candidate)
 
     def _round(self, baseline: int) -> int:
         """Which set of unused requests the round gets that begins with this baseline."""
         earlier = [each for each in self.trials[:baseline] if each.role == "confirmation" and each.state == "complete"]
-        return len({each.against for each in earlier if each.against is not None}) % MAX_ROUNDS
+        return len({each.against for each in earlier if each.against is not None}) % REQUEST_SETS
 
     def _unpaired_baseline(self, candidate: Trial) -> Trial | None:
         """The confirmation's latest baseline, if the candidate can still be measured against it."""

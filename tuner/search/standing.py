@@ -1,4 +1,4 @@
-"""Which configs could be recommended, what each must beat, and what its fresh starts show so far.
+"""What a config must beat to be recommended, and what its fresh starts show so far.
 
 Every change has to earn its place. So a contender must beat the baseline, and also its *rivals*: the current config,
 the baseline with tuned flags, and, if it has tuned flags itself, its own config without them.
@@ -7,9 +7,7 @@ the baseline with tuned flags, and, if it has tuned flags itself, its own config
 import math
 from typing import Literal
 
-from tuner.search.budget import MAX_ROUNDS
 from tuner.search.confirmation import (
-    clearance,
     doubt_of,
     infeasible_baseline,
     is_proven,
@@ -17,80 +15,20 @@ from tuner.search.confirmation import (
     rounds_of,
     search_trial_of,
 )
-from tuner.search.noise import FLOOR, measured_noise, unequal_conditions
+from tuner.search.noise import measured_noise
 from tuner.search.ranking import objective_value, oriented_ratio, pooled_gain
 from tuner.search.soundness import lacks_scores
 from tuner.study.metrics import lower_is_better
-from tuner.study.results import Check, Gain, Trial, baseline_of, current_of
+from tuner.study.results import Gain, Trial, current_of
 from tuner.study.schema import StudySpec
-from tuner.study.space import DEPTH, SCHEDULE, drafter_of
 
 Standing = Literal["unconfirmed", "holds", "open", "doubt", "unscored", "broke", "no_gain"]
 """`holds`: it can be recommended. `open`: its gain could be noise. `doubt`: a constraint or an excess of flawed answers
 could be noise. `unscored`: its answers still need scores. `broke`: it is infeasible. `no_gain`: its gain is refuted.
 """
 
-# KV capacities this close are the same memory price.
-_SAME_MEMORY = 0.02
-# The most that another host, or neighbours, are taken to cost a trial.
-_UNEQUAL_COST = 0.15
-# A config that missed a limit by less than its noise must lead by this much to be confirmed first.
-_NEAR_MISS_LEAD = 0.1
-# Within this share of a limit a confirmation takes several rounds, which only this much lead is worth.
-_NEAR_LIMIT, _NEAR_LIMIT_LEAD = 0.05, 0.02
 # After two rounds, an interval that holds 1 and ends below this is a tie. One round could confirm no smaller gain.
 _TIE = 1.15
-
-
-def contenders(spec: StudySpec, trials: list[Trial]) -> list[Trial]:
-    """The search and tuning trials that could still be recommended, in the order in which to confirm them."""
-    left, flat = [], set()
-    able = [each for each in trials if each.role in ("search", "tuning") and _qualifies(spec, trials, each)]
-    # Where a drafter's nearest miss fails, so would its others.
-    misses = sorted((each for each in able if each.broken), key=lambda each: -max(c.violation for c in each.broken))
-    nearest = {family_of(each): each.number for each in misses}.values()
-    able = [each for each in able if not each.broken or each.number in nearest or rounds_of(trials, each)]
-    for trial in sorted(able, key=lambda each: _cost(spec, each)):
-        if (found := standing(spec, trials, trial)) == "no_gain":
-            # Its drafter's slower configs rest on the same luck.
-            flat.add(family_of(trial))
-        elif found != "broke" and family_of(trial) not in flat:
-            left.append(trial)
-    # A doubt about answers falls on the drafter, so only the config that raised it may lay it to rest.
-    suspects = [each for each in left if any(r.fidelity and r.fidelity.doubt for r in rounds_of(trials, each)[-1:])]
-    suspected = {drafter_of(each.speculative_config) for each in suspects}
-    left = [each for each in left if each in suspects or drafter_of(each.speculative_config) not in suspected]
-    # "Leave it off" cannot be said while speculation may still win.
-    left = [each for each in left if each.speculative_config] or left
-    ordered = []
-    while left:
-        ordered.append(_cheapest_tied_for_best(spec, left))
-        left = [trial for trial in left if trial is not ordered[-1]]
-    return ordered
-
-
-def untuned_contenders(spec: StudySpec, trials: list[Trial]) -> list[Trial]:
-    """The contenders as if no flags had been tuned, by which drafter and depth are chosen."""
-    return contenders(spec, [each for each in trials if not each.candidate.engine_args])
-
-
-def family_of(trial: Trial) -> tuple[str, bool]:
-    """Equal for trials of one drafter that both have tuned flags, or both have none."""
-    return drafter_of(trial.speculative_config), bool(trial.candidate.engine_args)
-
-
-def to_confirm(spec: StudySpec, trials: list[Trial]) -> list[Trial]:
-    """The contenders. With none, a near miss is confirmed if it ran under worse conditions than its baseline."""
-    if order := contenders(spec, trials):
-        return order
-    ratios = {each.number: each.gain.ratio for each in trials if each.role == "search" and each.feasible and each.gain}
-    if not ratios:
-        return []
-    best = trials[max(ratios, key=lambda number: ratios[number])]
-    least = least_gain(spec, trials) or 1 + spec.objective.min_gain
-    near = least * (1 - _UNEQUAL_COST) <= ratios[best.number] < least
-    undecided = near and standing(spec, trials, best) not in ("broke", "no_gain")
-    return [best] if undecided and unequal_conditions(best, baseline_of(trials)) else []
 
 
 def least_gain(spec: StudySpec, trials: list[Trial]) -> float | None:
@@ -100,7 +38,7 @@ def least_gain(spec: StudySpec, trials: list[Trial]) -> float | None:
     return max(ratios) * (1 + spec.objective.min_gain) if ratios else None
 
 
-def _qualifies(spec: StudySpec, trials: list[Trial], trial: Trial) -> bool:
+def qualifies(spec: StudySpec, trials: list[Trial], trial: Trial) -> bool:
     """Whether the trial's own start makes it worth a confirmation.
 
     A trial that was pruned behind a leader may outlast it. Its confirmation covers the loads that it skipped.
@@ -132,7 +70,7 @@ def _simpler_answers(spec: StudySpec, trials: list[Trial], trial: Trial) -> list
     others = [
         each
         for each in others
-        if _qualifies(spec, trials, each) and standing(spec, trials, each) not in ("broke", "no_gain")
+        if qualifies(spec, trials, each) and standing(spec, trials, each) not in ("broke", "no_gain")
     ]
     return [*filter(None, [feasible_current(trials)]), *others]
 
@@ -153,7 +91,7 @@ def tuned_baseline(spec: StudySpec, trials: list[Trial]) -> Trial | None:
     own = (
         each for each in trials if each.role == "tuning" and not each.speculative_config and _is_measured(spec, each)
     )
-    best_first = sorted(own, key=lambda each: _cost(spec, each))
+    best_first = sorted(own, key=lambda each: cost(spec, each))
     return next((each for each in best_first if not _broke(rounds_of(trials, each))), None)
 
 
@@ -265,65 +203,7 @@ def _broke(rounds: list[Trial]) -> bool:
     return any(each.feasible is False for each in rounds)
 
 
-def _cost(spec: StudySpec, trial: Trial) -> float:
-    """The objective, turned so that lower is better."""
-    lead = _NEAR_MISS_LEAD if trial.broken else _NEAR_LIMIT_LEAD * is_near_a_limit(trial)
-    value, penalty = objective_value(spec, trial) or 0.0, 1 + lead
-    return value * penalty if lower_is_better(spec.objective.metric) else -value / penalty
-
-
-def _cheapest_tied_for_best(spec: StudySpec, best_first: list[Trial]) -> Trial:
-    """Of the trials within noise of the best, the one with the most KV capacity, and then the shallowest."""
-    best = _cost(spec, best_first[0])
-    tied = [each for each in best_first if _cost(spec, each) - best <= FLOOR * abs(best)]
-    most = max(map(_kv_tokens, tied))
-    roomy = [each for each in tied if _kv_tokens(each) >= most * (1 - _SAME_MEMORY)]
-    return min(roomy, key=lambda each: ((config := each.speculative_config or {}).get(DEPTH, 0), SCHEDULE in config))
-
-
-def _kv_tokens(trial: Trial) -> float:
-    return min(load.metrics.kv_cache_tokens or 0.0 for load in trial.loads.values())
-
-
-def more_starts_could_settle(spec: StudySpec, trials: list[Trial], candidate: Trial) -> bool:
-    """Whether another round is worth its starts.
-
-    A figure in doubt always gets a second round, and a third unless it lies very near its limit.
-    """
-    if not (rounds := rounds_of(trials, candidate)):
-        return True
-    last = rounds[-1]
-    if len(rounds) >= MAX_ROUNDS or (last.gain and last.gain.low is None):
-        return False
-    if len(rounds) == 1:
-        return True
-    gains = [last.rival_gains.get(each.candidate.key) for each in unbeaten_rivals(spec, trials, candidate)]
-    if not infeasible_baseline(trials):
-        gains.append(inverse(last.gain) if candidate.role == "current" else last.gain)
-    if gains and standing(spec, trials, candidate) == "open":
-        return all(clearance(each) > 1 / 2 or not meets_min_gain(spec, each) for each in gains)
-    return all(_is_mostly_settled(check) for check in last.checks if check.marginal)
-
-
-def _is_mostly_settled(check: Check) -> bool:
-    """Whether the limit lies in the outer half of the check's interval."""
-    value = check.value or 0.0
-    edge = (check.low if check.limit < value else check.high) or 0.0
-    return abs(check.limit - value) > abs(edge - value) / 2
-
-
-def is_near_a_limit(trial: Trial) -> bool:
-    """Whether the trial is so near a limit that its confirmation may never settle on which side it is."""
-    return any(check.marginal and check.violation > -_NEAR_LIMIT for check in trial.checks)
-
-
-def is_stuck_at_a_limit(spec: StudySpec, trials: list[Trial], trial: Trial) -> bool:
-    """Whether its confirmation has left a limit in doubt, and more starts would not settle it."""
-    in_doubt = any(check.marginal for each in rounds_of(trials, trial)[-1:] for check in each.checks)
-    return in_doubt and standing(spec, trials, trial) == "doubt" and not more_starts_could_settle(spec, trials, trial)
-
-
-def is_safer(trials: list[Trial], trial: Trial, doubted: Trial) -> bool:
-    """Whether the trial is further from each limit that the other's confirmation has left in doubt."""
-    theirs = {(c.metric, c.load, c.kind): c.violation for c in starts_of(trials, doubted)[-1].checks if c.marginal}
-    return all(c.violation < theirs.get((c.metric, c.load, c.kind), math.inf) for c in trial.checks)
+def cost(spec: StudySpec, trial: Trial, price: float = 0.0) -> float:
+    """The objective, turned so that lower is better, and made worse by `price`, in logs."""
+    value, factor = objective_value(spec, trial) or 0.0, math.exp(price)
+    return value * factor if lower_is_better(spec.objective.metric) else -value / factor

@@ -4,9 +4,10 @@ from msgspec.structs import replace
 
 from tuner.engine.tuned_flags import flag_choices, flag_sets
 from tuner.search.budget import round_starts, starts_left, tuning_starts
-from tuner.search.contenders import feasible_current, untuned_contenders
+from tuner.search.contenders import untuned_contenders
 from tuner.search.optuna_study import Space, ask_tpe
 from tuner.search.ranking import ranked
+from tuner.search.standing import feasible_current
 from tuner.study.results import Trial
 from tuner.study.schema import StudySpec
 from tuner.study.space import Branch, Candidate, SpeculativeConfig, config_key

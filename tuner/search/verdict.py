@@ -15,20 +15,12 @@ from tuner.search.confirmation import (
     meets_min_gain,
     rounds_of,
 )
-from tuner.search.contenders import (
-    inverse,
-    more_starts_could_settle,
-    rivals_of,
-    searched_gain,
-    standing,
-    starts_of,
-    to_confirm,
-    unbeaten_rivals,
-    unfit_current,
-)
+from tuner.search.contenders import to_confirm
 from tuner.search.noise import MIN_PAIRS, PRIOR, measured_noise
+from tuner.search.outlook import more_starts_could_settle
 from tuner.search.ranking import objective_value, ranked
 from tuner.search.soundness import evidence_text
+from tuner.search.standing import inverse, rivals_of, searched_gain, standing, starts_of, unbeaten_rivals, unfit_current
 from tuner.study.metrics import LATENCY_METRICS, SUSTAINED
 from tuner.study.names import in_objective, objective_name, sentence
 from tuner.study.results import Check, Gain, Trial, Verdict, VerdictName, baseline_of, current_of
@@ -66,10 +58,12 @@ def decide(
     trials: list[Trial],
     pending: SpeculativeConfig | None = None,
     refused: Sequence[SpeculativeConfig] = (),
+    passed_over: Sequence[str] = (),
 ) -> Verdict:
     """The verdict on a study's trials.
 
     `pending` is a config that could change the answer and had no start. The engine cannot run those `refused`.
+    `passed_over` are sentences on the drafters that needed no start.
     """
     verdict = _from_measurements(spec, trials)
     verdict = _too_early(spec, verdict, trials, pending) or verdict
@@ -77,7 +71,7 @@ def decide(
     if verdict.name != "inconclusive":
         # An answer speaks only for the configs that were measured.
         started = {drafter_of(trial.speculative_config) for trial in trials if trial.state != "interrupted"}
-        remarks += [unmeasured_text(trials), _tuning_text(spec, trials, verdict)]
+        remarks += [unmeasured_text(trials), *passed_over, _tuning_text(spec, trials, verdict)]
         if unfit := dict.fromkeys(drafter_label(config) for config in refused if drafter_of(config) not in started):
             remarks.append(f"{', '.join(unfit)} could not be measured: `spectune check` says why.")
         if pending and drafter_of(pending) not in started:

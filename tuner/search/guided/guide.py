@@ -13,30 +13,32 @@ from msgspec.structs import replace
 from tuner.engine.proposers import LOOKUP_METHODS
 from tuner.search.budget import has_time
 from tuner.search.confirmation import meets_min_gain
-from tuner.search.contenders import (
-    feasible_current,
-    is_near_a_limit,
-    is_stuck_at_a_limit,
-    least_gain,
-    untuned_contenders,
-)
+from tuner.search.contenders import is_spent, untuned_contenders
 from tuner.search.guided.depths import fastest
 from tuner.search.guided.model import Forecast, Model, scheduled
+from tuner.search.guided.opening import (
+    USUAL_DEPTH,
+    first_config,
+    probed_ceiling,
+    promise,
+    replayed_ceiling,
+    speed_to_beat,
+)
 from tuner.search.messages import ProbePlan, TrialPlan
+from tuner.search.outlook import WORTH_A_START, Outlook, outlook
 from tuner.search.ranking import judge, objective_value
 from tuner.search.samplers import Proposal, Sampler, started, untried
+from tuner.search.standing import feasible_current, least_gain, standing
 from tuner.study.metrics import SUSTAINED
 from tuner.study.results import Check, DepthFigures, ServerFacts, Trial, baseline_of
 from tuner.study.schema import StudySpec
 from tuner.study.space import DEPTH, SCHEDULE, Branch, Candidate, SpeculativeConfig, config_key, drafter_of, variant_of
-from tuner.study.wording import gain_text, speed_text
+from tuner.study.wording import drafter_label, gain_text, speed_text
 
-# Deep enough to show the acceptance of shallower drafts, and near what is often best.
-_OPENING_DEPTH = 5
-# The gain that a start must be expected to add. With a winner in hand and two starts a drafter spent, it takes more.
-_WORTH_A_START = 0.004
-# The same for one more depth in a start that is running.
+# The gain that one more depth in a running start must be expected to add.
 _WORTH_ITS_LOADS = 0.004
+# The same for a start, with a winner in hand and a drafter that is well known.
+_WORTH_A_LATE_START = 0.05
 # The least for either where it takes a rate search, which is long, and good to only about twice this.
 _WORTH_A_RATE_SEARCH = 0.025
 # Each depth that a start can switch to takes CUDA graphs of its own.
@@ -47,8 +49,7 @@ _BLIND_STARTS = 3
 _MAX_SCHEDULES = 2
 _MAX_CONFIGS = 500
 _CLEARLY = 0.05
-# A guess at the cost of each drafted token, for choosing a lookup proposer's first config.
-_LOOKUP_COST = 0.03
+_LIKELY = 0.8
 
 
 class GuidedSampler(Sampler):
@@ -79,12 +80,25 @@ class GuidedSampler(Sampler):
         return len(self._drafters.keys() - {drafter_of(trial.speculative_config) for trial in started(trials)})
 
     def pending(self, trials: list[Trial]) -> SpeculativeConfig | None:
-        # The current config's start is its drafter's first.
-        measured = {drafter_of(trial.speculative_config) for trial in started(trials)}
-        config = next((each for each in self.space.configs.values() if drafter_of(each) not in measured), None)
-        if config or (baseline := baseline_of(trials)) is None:
+        if (baseline := baseline_of(trials)) is None:
+            return super().pending(trials)
+        # A drafter that has failed is reported as such, with or without its second try.
+        failed = {drafter_of(e.speculative_config) for e in started(trials) if e.state in ("failed", "disqualified")}
+        if (config := self._unmeasured_drafter(trials, baseline)) and drafter_of(config) not in failed:
             return config
         return next((each.config for each in self._promising(trials, baseline)), None)
+
+    def passed_over(self, trials: list[Trial]) -> list[str]:
+        if (baseline := baseline_of(trials)) is None:
+            return []
+        begun = {drafter_of(trial.speculative_config) for trial in started(trials)}
+        return [
+            f"{drafter_label(configs[0])} needed no start: on the baseline's answers it yields at most "
+            f"{ceiling:.2f} tokens a step, which is too few to win."
+            for drafter, configs in self._drafters.items()
+            if drafter not in begun
+            and self._is_beaten(trials, baseline, ceiling := replayed_ceiling(self._spec, baseline, configs))
+        ]
 
     def lookups(self) -> list[SpeculativeConfig]:
         return [config for config in self.space.configs.values() if config["method"] in LOOKUP_METHODS]
@@ -108,10 +122,10 @@ class GuidedSampler(Sampler):
     def _to_probe(self, trials: list[Trial], config: SpeculativeConfig) -> list[SpeculativeConfig]:
         """The configs to measure in the same start as this one. None where a probe has failed, or has told enough."""
         own = [each for each in started(trials) if variant_of(each.speculative_config) == variant_of(config)]
-        is_spent = any(each.server.probed or each.state in ("failed", "disqualified") for each in own)
+        has_told = any(each.server.probed or each.state in ("failed", "disqualified") for each in own)
         is_broken = any(each.server.probed is False for each in trials)
         is_fixed = SCHEDULE in config or config.get("parallel_drafting") or config["method"] not in self._probeable
-        if is_spent or is_broken or is_fixed:
+        if has_told or is_broken or is_fixed:
             return []
         alike = [each for each in self.space.configs.values() if variant_of(each) == variant_of(config)]
         alike.sort(key=lambda each: each[DEPTH])
@@ -129,7 +143,7 @@ class GuidedSampler(Sampler):
         """Inside a probed start: first the depth that decodes fastest, and then each that could still win."""
         spec, baseline = self._spec, opening.baseline or opening.trial
         if not done:
-            config = fastest(spec, untried(dealt, trials) or dealt, figures, _OPENING_DEPTH)
+            config = fastest(spec, untried(dealt, trials) or dealt, figures, USUAL_DEPTH)
             trial = replace(
                 opening.trial,
                 candidate=Candidate(config),
@@ -137,6 +151,8 @@ class GuidedSampler(Sampler):
                 depths=figures,
                 server=ServerFacts(probed=True),
             )
+            if self._is_beaten(trials, baseline, probed_ceiling(spec, baseline, figures)):
+                trial.state, trial.reason = "pruned", "at no depth does it decode nearly as fast as the leader"
             return self._plan(trials, trial, baseline, dealt)
         if done[-1].loads:
             judge(spec, done[-1], baseline)
@@ -172,38 +188,26 @@ class GuidedSampler(Sampler):
         return chosen.config, chosen.prediction
 
     def _unmeasured_drafter(self, trials: list[Trial], baseline: Trial) -> SpeculativeConfig | None:
-        """Each drafter gets one start. If that gives nothing, its shallowest config gets another."""
-        begun = started(trials)
-        by_drafter = {
-            drafter: [trial for trial in begun if drafter_of(trial.speculative_config) == drafter]
-            for drafter in self._drafters
-        }
-        for drafter, own in by_drafter.items():
-            if not own:
-                return self._first_of(self._drafters[drafter], baseline)
-        leader = self._leader_gain(trials) or 0
-        for drafter, own in by_drafter.items():
+        """Each drafter that could win gets one start. If that gives nothing, it gets another."""
+        spec, begun, leader = self._spec, started(trials), self._leader_gain(trials) or 0
+        new, again = list[SpeculativeConfig](), list[SpeculativeConfig]()
+        for drafter, configs in self._drafters.items():
+            own = [trial for trial in begun if drafter_of(trial.speculative_config) == drafter]
             # A trial that was cut short says enough only as long as a better one stands.
-            gains = [each.gain.ratio for each in own if each.gain and (each.loads or each.gain.ratio < leader)]
-            lost = not any(gains) and not any(trial.state == "running" for trial in own)
-            left = untried(self._drafters[drafter], trials)
-            if lost and left and len(own) < _MAX_FAILURES:
-                if cut := [each for each in own if each.gain and not each.loads]:
-                    return min(left, key=lambda config: abs(config[DEPTH] - (cut[0].speculative_config or {})[DEPTH]))
-                variants = {variant_of(trial.speculative_config) for trial in own}
-                return min(left, key=lambda config: (variant_of(config) in variants, config[DEPTH]))
-        return None
+            cut = [each for each in own if each.state == "pruned" and not each.loads]
+            told = any(each.gain and each.gain.ratio and (each.loads or each.gain.ratio < leader) for each in own)
+            told |= any(self._is_beaten(trials, baseline, probed_ceiling(spec, baseline, e.depths)) for e in cut)
+            if not own and not self._is_beaten(trials, baseline, replayed_ceiling(spec, baseline, configs)):
+                new.append(first_config(spec, baseline, configs, begun))
+            elif own and not (told or any(each.state == "running" for each in own)) and len(own) < _MAX_FAILURES:
+                again += _second_try(untried(configs, trials), own, cut)
+        new.sort(key=lambda config: -promise(spec, baseline, config, self._probeable))
+        return next(iter(new or again), None)
 
-    def _first_of(self, configs: list[SpeculativeConfig], baseline: Trial) -> SpeculativeConfig:
-        replayed = baseline.offline.get(next(iter(self._spec.objective_weights)), {})
-
-        def promise(config: SpeculativeConfig) -> float:
-            return replayed.get(config_key(config), 1.0) / (1 + _LOOKUP_COST * int(config[DEPTH]))
-
-        best = max(configs, key=promise)
-        if promise(best) > 1 + _CLEARLY:
-            return best
-        return min(configs, key=lambda config: (abs(config[DEPTH] - _OPENING_DEPTH), -config[DEPTH]))
+    def _is_beaten(self, trials: list[Trial], baseline: Trial, ceiling: float | None) -> bool:
+        """Whether a drafter with this ceiling is behind a config that is likely to be confirmed."""
+        likely = (each for each in self._feasible(trials) if outlook(trials, each).chance > _LIKELY)
+        return ceiling is not None and any(ceiling < speed_to_beat(self._spec, baseline, each) for each in likely)
 
     def _promising(
         self,
@@ -237,7 +241,7 @@ class GuidedSampler(Sampler):
             if dealt:
                 return _WORTH_ITS_LOADS
             is_known = settled or (has_winner and drafter_of(forecast.config) in probed)
-            return _CLEARLY if is_known and forecast.covered else _WORTH_A_START
+            return _WORTH_A_LATE_START if is_known and forecast.covered else WORTH_A_START
 
         least = _WORTH_A_RATE_SEARCH if self._spec.objective.metric == SUSTAINED else 0.0
         found = [each for each in found if worth(each) > max(price(each), least)]
@@ -251,15 +255,20 @@ class GuidedSampler(Sampler):
         return math.log(max(gains)) if gains else None
 
     def _leader_gain(self, trials: list[Trial], *, with_fallback: bool = True) -> float | None:
-        """The best feasible gain. `with_fallback` passes over those near a limit, which may never be confirmed."""
-        feasible = self._feasible(trials)
-        clear = (each for each in feasible if not (with_fallback and is_near_a_limit(each)))
-        return max((each.gain.ratio for each in clear if each.gain and each.gain.ratio), default=None)
+        """The best gain, less what its nearness to a limit will cost. `with_fallback` counts only the likely ones."""
+        found = [(each.gain, outlook(trials, each)) for each in self._feasible(trials)]
+        gains = (
+            gain.ratio * math.exp(min(0, Outlook(1, 1).price - seen.price))
+            for gain, seen in found
+            if gain and gain.ratio and (seen.chance > _LIKELY or not with_fallback)
+        )
+        return max(gains, default=None)
 
     def _feasible(self, trials: list[Trial]) -> list[Trial]:
         """The contenders that met every limit, without those whose confirmation could not settle one."""
         met = (each for each in untuned_contenders(self._spec, trials) if not each.broken)
-        return [each for each in met if not is_stuck_at_a_limit(self._spec, trials, each)]
+        spec = self._spec
+        return [each for each in met if not (is_spent(spec, trials, each) and standing(spec, trials, each) == "doubt")]
 
     def _schedule(self, model: Model, configs: list[SpeculativeConfig], trials: list[Trial]) -> Forecast | None:
         begun = started(trials)
@@ -288,6 +297,14 @@ class GuidedSampler(Sampler):
         # Its other loads would still tell whether another depth meets their constraints.
         others = self._promising([*trials, so_far], baseline, drafter_of(trial.speculative_config), dealt)
         return None if others else reason
+
+
+def _second_try(left: list[SpeculativeConfig], own: list[Trial], cut: list[Trial]) -> list[SpeculativeConfig]:
+    """The config nearest to one that was cut short, or after a failure the shallowest. Empty if none is left."""
+    if cut:
+        return sorted(left, key=lambda config: abs(config[DEPTH] - (cut[0].speculative_config or {})[DEPTH]))[:1]
+    variants = {variant_of(trial.speculative_config) for trial in own}
+    return sorted(left, key=lambda config: (variant_of(config) in variants, config[DEPTH]))[:1]
 
 
 def _not_ruled_out(configs: list[SpeculativeConfig], trials: list[Trial]) -> list[SpeculativeConfig]:
