@@ -61,7 +61,8 @@ def test_a_drafter_that_is_far_behind_gets_no_loads_and_such_a_lookup_no_start(s
     assert (poor["speculative_config"]["model"], poor["state"], poor["loads"]) == ("org/poor", "pruned", {})
     shown = " ".join(study.run("status", "s").stdout.split())
     assert "stopped early" in shown and "ngram needed no start: on the baseline's answers" in shown
-    assert poor["reason"] in " ".join(study.run("trials", "s", "--trial", poor["number"]).stdout.split())
+    own = " ".join(study.run("trials", "s", "--trial", poor["number"]).stdout.split())
+    assert poor["reason"] in own and "k=1 k=2 best" in own
 
 
 @pytest.mark.slow

@@ -204,6 +204,15 @@ def test_a_search_for_the_sustained_rate_waits_for_tools_too(workspace):
     assert len(gaps) > 5 and min(gaps) >= 0.2
 
 
+@pytest.mark.parametrize("sessions", [1, 30])
+def test_slow_tools_do_not_hold_up_a_rate_that_has_a_duration(workspace, sessions):
+    rows = [turn(f"{n}", 30 * place, 0, bool(place)) for n in range(sessions) for place in range(8)]
+    with scripted(lambda body: WHOLE) as (url, seen):
+        metrics = workspace.json("replay", workspace.trace(rows), "--url", url, "--rate", 40, "--duration", 0.5)
+    assert (metrics["failed"], metrics["delayed_turns"], metrics["completed"]) == (0, 0, len(seen))
+    assert metrics["completed"] >= min(len(rows), 12)
+
+
 def test_a_stream_that_stands_idle_lowers_the_rate_and_the_load():
     metrics = summary([timing(0, ttft_s=0.91), timing(1, 4.0, 0.91, idle_s=3.0)], concurrency=1).metrics
     assert [metrics.requests_per_s, metrics.idle_share, metrics.mean_in_flight] == approx([0.4, 0.6, 0.4])

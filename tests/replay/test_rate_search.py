@@ -156,6 +156,12 @@ def test_turns_wait_for_their_tools_and_the_rate_stays_the_one_being_tried(tool_
     assert len(history) == approx(0.75 * 4.0 * np.mean(gaps), rel=0.2)
 
 
+def test_after_a_tool_that_outlasts_the_step_no_history_is_in_the_cache():
+    requests = [Request(n, (0, 10), True, session=str(n // 2), tool_s=(0, 1, 0, 300)[n % 4]) for n in range(SIZE)]
+    history, sends = sends_of(Step(1, 4.0, 400, 1.0), requests, "0")
+    assert [{send.request.line % 4 for send in each} for each in (history, sends)] == [{0}, {0, 1, 2, 3}]
+
+
 def test_history_is_sent_oldest_first():
     requests = [Request(n, (0, 10), True, session=str(n // 2), tool_s=(0, 1, 0, 30)[n % 4]) for n in range(SIZE)]
     history, _ = sends_of(Step(1, 4.0, 400, 1.0), requests, "0")

@@ -35,7 +35,7 @@ def test_an_agents_trace_is_replayed_alike_without_its_session_names(tmp_path, o
     assert times_by_session(path) == times_by_session(EXAMPLE)
     assert [each.tool_s for each in loaded(path).requests] == [each.tool_s for each in loaded(EXAMPLE).requests]
     assert inspected(path)["agents"] == inspected(EXAMPLE)["agents"]
-    assert "41 requests name no session, but their messages show them to be the turns of 9" in loaded(path).notes[-1]
+    assert "41 requests share no session, but their messages show them to be the turns of 9" in loaded(path).notes[-1]
 
 
 def test_equal_tasks_that_run_side_by_side_keep_their_own_tool_time(tmp_path):
@@ -76,8 +76,26 @@ def test_a_table_of_bodies_is_joined_unless_it_has_a_session_column(tmp_path):
     cells = [json.dumps({"messages": [user("a"), *called(*names)]}).replace('"', '""') for names in ("", "1", "12")]
     unnamed = write(tmp_path, "time,body\n" + "".join(f'{n},"{cell}"\n' for n, cell in enumerate(cells)))
     assert times_by_session(unnamed) == [[0, 1, 2]]
-    named = write(tmp_path, "session,body\n" + "".join(f'{n},"{cell}"\n' for n, cell in enumerate(cells)), "named")
-    assert inspected(named)["agents"]["sessions"] == 2
+    rows = "".join(f'{n % 2},"{cell}"\n' for n, cell in enumerate(cells))
+    assert inspected(write(tmp_path, f"session,body\n{rows}", "named"))["agents"]["sessions"] == 2
+
+
+def test_a_session_that_a_gateway_made_up_for_one_request_counts_as_none(tmp_path):
+    turns = [[user("a"), *called(*names)] for names in ("", "1", "12")]
+    logged = [{"time": n, "session_id": f"id-{n}", "messages": messages} for n, messages in enumerate(turns)]
+    assert times_by_session(write(tmp_path, logged)) == [[0, 1, 2]]
+    native = [row(n, *messages) | {"session": f"id-{n}"} for n, messages in enumerate(turns)]
+    assert times_by_session(write(tmp_path, native)) == [[0], [1], [2]]
+
+
+@pytest.mark.parametrize("kept", [slice(None), slice(-4, None)], ids=["results cleared", "old turns dropped"])
+def test_an_agent_that_shortens_its_history_stays_one_session(tmp_path, kept):
+    rows = []
+    for count in range(6):
+        history = called(*(f"call_{number:08}" for number in range(count)))
+        history[:-1] = [each | {"content": "[cleared]"} for each in history[:-1]]
+        rows.append(row(count, user("a"), *history[kept]))
+    assert times_by_session(write(tmp_path, rows)) == [list(range(6))]
 
 
 def test_a_selection_keeps_them_whole_and_a_conversion_changes_nothing(tmp_path):

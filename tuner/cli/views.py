@@ -110,6 +110,7 @@ def print_trial(study: Study, trial: Trial) -> None:
     config = [exports.as_json(trial.speculative_config)] if trial.speculative_config else []
     notes = [export_warning(study, trial), *trial.warnings, prediction_text(study, trial)]
     print_text(*config, *filter(None, notes), "")
+    _print_depths(replace(study, trials=[trial]))
     print_table(checks_table(study, trial))
     # All loads side by side would not fit a terminal.
     for name, load in trial.loads.items():

@@ -7,7 +7,9 @@ import bisect
 import itertools
 import math
 import random
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -18,6 +20,7 @@ from tuner.study.schema import MIN_DRAIN_S, Load
 from tuner.trace.request import LoadPlan, Request, Send
 from tuner.trace.rows import Labels
 
+Turn = TypeVar("Turn")
 Rounds = dict[tuple[int, str], LoadPlan]
 """The confirmation's loads, by round and name."""
 
@@ -125,7 +128,7 @@ def _one_after_another(sessions: list[Session], streams: int) -> list[Request]:
     return [request for session in (*sessions[: -2 * streams], *last) for request in session]
 
 
-def _interleaved(sessions: list[Session]) -> list[Request]:
+def _interleaved(sessions: list[list[Turn]]) -> list[Turn]:
     """A session's turns are spread over the whole load, since each must wait for the answer before."""
     placed = [
         ((turn + (number + 0.5) / len(sessions)) / len(session), request)
@@ -204,7 +207,9 @@ def plan_single_load(
         chosen = {request.line for request in mixed[:rest]}
         laps[-1] = [request for request in trace if request.line in chosen]
         laps = [mixed] * whole + [mixed[:rest]] if concurrency and duration_s else laps
-    sent = ((request, lap) for lap, each in enumerate(laps) for request in each)
+    sent: Iterable[tuple[Request, int]] = ((request, lap) for lap, each in enumerate(laps) for request in each)
+    if rate and (requests or duration_s) and any(request.tool_s for request in trace):
+        sent = _fitting_sessions(trace, count, count / rate, seed)
     timed = zip(sent, _due_times(trace, speed, rate, seed), strict=False)
     sends = (
         Send(position, request, due_s, lap, _tool_s(request, speed))
@@ -216,6 +221,18 @@ def plan_single_load(
     due = list(itertools.takewhile(lambda send: duration_s is None or send.due_s < duration_s, sends))
     last_s = _last_due_s(due)
     return LoadPlan(due, deadline_s=last_s + (drain_s or max(last_s, MIN_DRAIN_S)), timeout_s=timeout_s)
+
+
+def _fitting_sessions(trace: list[Request], count: int, span_s: float, seed: int) -> list[tuple[Request, int]]:
+    """Requests and their laps, from parts of sessions that fit the time. Whole ones would hold up the rate."""
+    queue, laps, parts = SessionQueue(trace, set(), seed), Counter[object](), []
+    while count:
+        for session in queue.take(count, span_s=span_s):
+            name = session[0].session or session[0].line
+            parts.append([(request, laps[name]) for request in session])
+            laps[name] += 1
+            count -= len(session)
+    return _interleaved(parts)
 
 
 def _last_due_s(sends: list[Send]) -> float:

@@ -96,7 +96,8 @@ def sends_of(
         send = Send(position, request, times[position] * scale, passes - wraps)
         if send.conversation in begun:
             send = replace(send, tool_s=request.tool_s if step.rate else 0.0)
-        elif before:
+        elif before and _arrivals_in(request.tool_s, step.rate) <= step.requests:
+            # After a longer tool the history counts as lost, since a step has too little traffic to push it out.
             earlier.append((position - gap, before, send.lap))
         sends.append(send)
         begun.add(send.conversation)

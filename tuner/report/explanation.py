@@ -225,7 +225,7 @@ def load_caveats(metrics: Metrics) -> list[str]:
     elif metrics.steady is False:
         caveats.append("there are too few requests for this concurrency, so rates include ramp-up and drain")
     if metrics.delayed_turns:
-        caveats.append(f"{counted(metrics.delayed_turns, 'turn')} waited for the answer before, lightening the load")
+        caveats.append(f"{counted(metrics.delayed_turns, 'turn')} waited for an answer or a tool, lightening the load")
     if metrics.idle_share and metrics.idle_share >= _IDLE:
         idle = f"streams stood idle for {metrics.idle_share:.0%} of the time while their sessions waited for tools"
         caveats.append(f"{idle}, so the rates are not the server's most")

@@ -62,8 +62,9 @@ def measure_capacity(
         # No step finds another's prompts in the prefix cache.
         own_salt, progress = f"{salt}:{len(measured)}", functools.partial(on_progress, step)
         if history:
+            waiting = functools.partial(_not_begun, progress)
             before = LoadPlan(history, math.ceil(step.in_flight), deadline_s=own.deadline_s)
-            replay(target, before, bodies, salt=own_salt, processes=1, limits={}, on_progress=progress)
+            replay(target, before, bodies, salt=own_salt, processes=1, limits={}, on_progress=waiting)
         result = measure_load(
             target,
             own,
@@ -115,6 +116,10 @@ def capacity_of(
         on_progress=on_progress,
         processes=processes,
     )
+
+
+def _not_begun(progress: Callable[[int], None], _history_sent: int) -> None:
+    progress(0)
 
 
 def _plan_of(load: Load, step: Step, sends: list[Send]) -> LoadPlan:

@@ -86,7 +86,7 @@ def _agents(rows: Rows) -> Figures | None:
     sessions, counts = rows.value_counts(lambda batch: batch["session"][batch["after_tool"] != 0])
     seconds = rows.tool_seconds()
     seconds = seconds[~np.isnan(seconds)]
-    times = {f"p{rank}": float(np.percentile(seconds, rank)) for rank in (50, 95) if len(seconds)}
+    times = {f"p{rank}": round(float(np.percentile(seconds, rank)), 4) for rank in (50, 95) if len(seconds)}
     return {
         "tool_turns": turns,
         "sessions": int((sessions != 0).sum()),
@@ -197,8 +197,8 @@ def _findings(figures: Figures) -> Iterator[str]:
         )
         if agents["without_session"]:
             yield (
-                f"{agents['without_session']:,} of those have no session, and the trace lacks their other turns. A "
-                "replay finds less of them in the prefix cache than production did, so record whole sessions."
+                f"{agents['without_session']:,} of those could not be joined to an earlier turn, so a replay finds "
+                "less of them in the prefix cache. Record whole sessions with their times, or add a `session`."
             )
     if len(figures["segments"].get("model", ())) > 1:
         yield f"The trace mixes models, and all of it would go to one. {setting('only_model')} selects one's share."

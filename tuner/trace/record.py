@@ -88,8 +88,7 @@ class Record(Struct, gc=False):
         if messages := body.get("messages"):
             if len(messages) > 2 or messages[-1]["role"] != "user":
                 self.after_tool = _follows_a_call(messages)
-            if self.session is None:
-                self.turn = turn_keys(messages)
+            self.turn = turn_keys(messages)
         if self.model is None and type(model := body.get("model")) is str:
             self.model = model
 

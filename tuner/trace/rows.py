@@ -119,15 +119,21 @@ class Rows:
                 parts, waiting = [_merged(parts)], 0
         return _merged(parts)
 
-    def join_turns(self, session_of: Callable[[int], int]) -> int:
-        """Gives a session to each conversation that has none, by its number. Returns how many rows that joins."""
-        continued, _ = self.value_counts(lambda b: b["previous_turn"][(b["previous_turn"] != 0) & (b["session"] == 0)])
+    def join_turns(self, session_of: Callable[[int], int], *, keep_single: bool) -> int:
+        """Gives a session to each conversation that has none, by its number. Returns how many rows that joins.
+
+        Without `keep_single`, a session of one request counts as none.
+        """
+        continued, _ = self.value_counts(lambda batch: batch["previous_turn"][batch["previous_turn"] != 0])
         if not len(continued):
             return 0
+        named, counts = self.value_counts(lambda batch: batch["session"])
+        is_loose = (named == 0) | ((counts == 1) & (not keep_single))
 
         def may_join(batch: Batch) -> Array:
             is_continued = continued[np.searchsorted(continued, batch["turn"]) % len(continued)] == batch["turn"]
-            joins: Array = (batch["session"] == 0) & (is_continued | (batch["previous_turn"] != 0))
+            is_turn = is_continued | (batch["previous_turn"] != 0)
+            joins: Array = is_turn & is_loose[np.searchsorted(named, batch["session"])]
             return joins
 
         some = Rows()
@@ -137,8 +143,9 @@ class Rows:
         firsts = turns.first_turns(zip(*columns, strict=True))
         sessions = {first: session_of(number) for number, first in enumerate(dict.fromkeys(firsts.values()), 1)}
         for index, batch in enumerate(self._batches):
-            joined = [sessions[firsts[line]] if line in firsts else 0 for line in batch["line"].tolist()]
-            self._batches[index] = batch.changed({"session": batch["session"] + joined}, without=turns.COLUMNS)
+            joined = np.array([sessions[firsts[line]] if line in firsts else 0 for line in batch["line"].tolist()])
+            own = np.where(joined, joined, batch["session"])
+            self._batches[index] = batch.changed({"session": own}, without=turns.COLUMNS)
         return len(firsts)
 
     def tool_seconds(self) -> Array:

@@ -166,7 +166,8 @@ class Scan:
             self.session_names[hashed := _stable_hash(name)] = name
             return hashed
 
-        self.joined_turns = self.requests.join_turns(session_of)
+        # Gateways such as LiteLLM make up a session for each request that brings none.
+        self.joined_turns = self.requests.join_turns(session_of, keep_single=self.format.name == "native")
 
     def _unique_lines(self, lines: Lines) -> Array:
         """Line numbers that never repeat, within a line or across files: loads tell requests apart by their line."""
@@ -209,7 +210,7 @@ def reading_notes(scan: Scan) -> list[str]:
     notes += [f"In {counted(number, 'request')}, {remark}." for remark, number in scan.remarks.most_common()]
     if scan.inferred:
         notes.append(
-            f"{scan.joined_turns:,} requests name no session, but their messages show them to be the turns of "
+            f"{scan.joined_turns:,} requests share no session, but their messages show them to be the turns of "
             f"{counted(len(scan.inferred), 'conversation')}."
         )
     if scan.state.other_records:

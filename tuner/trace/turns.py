@@ -12,10 +12,13 @@ Message = dict[str, Any]
 
 COLUMNS = ("turn", "previous_turn", "previous_call", "call")
 """Hashes, valid within one process: of a request, of the one that it continues, and of the call that answered each."""
+_UNIQUE_ID = 9
 
 
 def turn_keys(messages: list[Message]) -> tuple[int, int, int]:
     """The first three of `COLUMNS`. The last two of those are 0 for a first turn."""
+    if len(messages) == 1 and type(content := messages[0].get("content")) is str:
+        return hash(content), 0, 0
     opening, answers, answer = list[str](), 0, list[Message]()
     latest = before = call = None
     for message in messages:
@@ -38,7 +41,10 @@ def call_key(answer: Message | None) -> int:
 
 
 def _key(begins: int, answers: int, reply: Message) -> int:
-    return hash((begins, answers, str(reply.get("tool_call_id")), _text(reply)))
+    if not (call := str(reply.get("tool_call_id") or "")):
+        return hash((begins, answers, _text(reply)))
+    # An agent may drop its oldest turns, so a call is counted only where its id, such as `call_0`, may repeat.
+    return hash((begins, answers * (len(call) < _UNIQUE_ID), call))
 
 
 def _text(message: Message) -> str:

@@ -45,7 +45,7 @@ class EarlyEnd:
             return None
         ratio = statistics(theirs, None)[self._statistic] / statistics(ours, None)[self._statistic]
         so_far = f"after {len(ours):,} of {len(self._theirs):,} requests"
-        reason = f"{so_far} it was {speed_text(ratio)} as the baseline, and the leader is {speed_text(self._needed)}"
+        reason = f"{so_far} it was {speed_text(ratio)} as the baseline, and to win must be {speed_text(self._needed)}"
         return Gain(self._spec.objective.metric, self._spec.objective_load, ratio, None, None), reason
 
     def _paired(self, timings: list[Timing]) -> tuple[Floats, Floats]:

@@ -291,7 +291,7 @@ class GuidedSampler(Sampler):
         if broken := [check for check in so_far.broken if check.violation > _CLEARLY]:
             reason = broken[0].text
         elif bar is not None and gain and gain.ratio and math.log(gain.ratio) < bar - _CLEARLY:
-            reason = f"it is {gain_text(gain)} the baseline, and would have to be {speed_text(math.exp(bar))}"
+            reason = f"it is {gain_text(gain)} the baseline, and to win must be {speed_text(math.exp(bar))}"
         else:
             return None
         # Its other loads would still tell whether another depth meets their constraints.
