@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 
 import pytest
 from pytest import approx
@@ -42,7 +43,9 @@ def study(tmp_path_factory, cluster):
     workspace.trace(rows(80))
     sim = {"drafters": SIM["drafters"] | {"org/poor": {"acceptance": 0.05, "draft_ms": DRAFT_MS}}}
     space = [ngram([2, 8]), DRAFT, DRAFT | {"model": "org/poor", "num_speculative_tokens": [1, 2]}]
-    workspace.result = workspace.json("run", guided(workspace, sim, search_space=space))
+    # The fastest depth breaks this, so a second one gets the loads.
+    limit = {"metric": "chunk_gap_p50_ms", "max": STEP_MS + 5 * DRAFT_MS}
+    workspace.result = workspace.json("run", guided(workspace, sim, search_space=space, constraints=[limit]))
     return workspace
 
 
@@ -52,7 +55,9 @@ def test_each_drafter_takes_one_start(study):
     probed = [start for start in study.events("start") if "--scheduler-cls" in start["argv"]]
     assert (study.result["verdict"], study.result["speculative_config"]["model"]) == ("enable", "org/draft")
     assert len(probed) == sum(bool(trial["depths"]) for trial in searched) == 2
-    assert study.result["starts"] == len(study.events("start"))
+    assert study.result["starts"] == len(study.events("start")) < len(study.result["trials"])
+    # A trial on another host would tell nothing of the noise between starts.
+    assert {trial["server"].get("host") for trial in study.result["trials"]} == {socket.gethostname()}
 
 
 @pytest.mark.slow

@@ -87,7 +87,8 @@ class Worker:
             result = run.run()
         finally:
             self._run = None
-        result.trial.server.host = socket.gethostname()
+        for each in [result, *result.further]:
+            each.trial.server.host = socket.gethostname()
         self._result = list(in_pieces([pickle.dumps(result)]))
         return len(self._result)
 
