@@ -18,6 +18,8 @@ FIRST_SEED, WORLDS = 10_000, 200
 # A rate of 1% takes this many times as many worlds to tell from one of 2%.
 MORE_WITHOUT_GAIN = 5
 DRIFT, HIGH_DRIFT = 0.005, 0.03
+# About the narrowest margin that a confirmation reaches at 0.5% and at 5% drift.
+ROOMS = (0.02, 0.06)
 # The strategy, the budget, whether with the probe, and the drift between starts.
 RUNS = {
     "guided": ("guided", 24, True, DRIFT),
@@ -51,6 +53,14 @@ def compare(seed, rough, names):
     question = Question(World(seed, DRIFT, rough))
     best = question.best()
     return {name: outcome(question, best, *RUNS[name]) for name in names}
+
+
+def least_losses(seed):
+    """What is lost by knowing every config's true figures, but naming none that is within `ROOMS` of a limit."""
+    question = Question(World(seed, DRIFT))
+    best, order = question.best(), sorted(question.world.configs, key=question.gain, reverse=True)
+    order = [each for each in order if question.gain(each) >= 1 or not question.feasible(None)]
+    return [loss(question, best, next((c for c in order if question.feasible(c, room)), None)) for room in ROOMS]
 
 
 def without_gain(seed, drift):
@@ -98,6 +108,9 @@ def main():
     worlds, first = [*map(int, sys.argv[1:]), *(WORLDS, FIRST_SEED)[len(sys.argv) - 1 :]]
     with Pool() as pool:
         usual = figures(pool, "simulated worlds", range(first, first + worlds), False, list(RUNS))
+        for room, lost in zip(ROOMS, np.array(pool.map(least_losses, range(first, first + worlds))).T, strict=True):
+            least = f"loss {lost.mean():.2%} on average, {np.percentile(lost, 95):.1%} at p95"
+            print(f"  the true best of those that are {room:.0%} inside each limit: {least}")
         figures(pool, "rough simulated worlds", range(first + worlds, first + 2 * worlds), True, list(RUNS)[:2])
         false = false_wins(pool, range(first, first + MORE_WITHOUT_GAIN * worlds), HIGH_DRIFT)
     mean, p95, starts, seconds, breaks = usual["guided"]

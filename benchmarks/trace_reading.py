@@ -101,11 +101,13 @@ def session_rows(draws, as_messages_log):
             "tools": tools,
         }
 
-    # The turns of one session, which all sessions repeat under their own names.
+    # The turns of one session, which all sessions repeat.
     turns = itertools.islice(agent_rows(draws), 0, TURNS * SESSIONS_AT_ONCE, SESSIONS_AT_ONCE)
     # The text is this project's, which names the mark of a cut prompt.
     rests = [json.dumps(rest(row))[1:].replace("litellm_truncated", "litellm-truncated") for row in turns]
-    return lambda n: f'{{"time": {n / 2}, "session": "s{n // TURNS}", {rests[n % TURNS]}\n'
+    # The log names no sessions, so its turns have to be told from their messages.
+    session = "" if as_messages_log else '"session": "s{}", '
+    return lambda n: f'{{"time": {n / 2}, {session.format(n // TURNS)}{rests[n % TURNS]}\n'
 
 
 def write(path, row, header, written, rows, size):

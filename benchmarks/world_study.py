@@ -58,7 +58,8 @@ class Question:
         both = {load: [self._true_metrics(each, load).value(metric) for each in (config, None)] for load in loads}
         return weighted(self.spec, {load: oriented_ratio(metric, *pair) for load, pair in both.items()})
 
-    def feasible(self, config):
+    def feasible(self, config, room=0.0):
+        """`room` is the share of a limit by which a timing must meet it."""
         ours, theirs = (
             Trial(
                 0,
@@ -68,7 +69,8 @@ class Question:
             )
             for each in (config, None)
         )
-        return all(check.met for check in check_constraints(self.spec, ours, theirs))
+        checks = check_constraints(self.spec, ours, theirs)
+        return all(each.met and (each.metric == "kv_cache_tokens" or each.violation <= -room) for each in checks)
 
     def best(self):
         """The true gain of the best feasible config of the space, or of none."""
