@@ -15,12 +15,12 @@ from tuner.search.budget import has_time, starts_left
 from tuner.search.guided.curve import Curve
 from tuner.search.guided.depths import Drafting, batch_of, depth_figures, drafting_of, with_whole_loads
 from tuner.search.guided.early_end import EarlyEnd
-from tuner.search.guided.opening import speed_to_beat
+from tuner.search.guided.opening import replayed_ceiling, speed_to_beat
 from tuner.search.search import sampler_for
 from tuner.study.metrics import SUSTAINED, Capacity, Metrics
 from tuner.study.results import DepthFigures, ServerFacts, Trial
 from tuner.study.schema import Budget
-from tuner.study.space import BASELINE, DEPTH, SCHEDULE, drafter_of, parse_space
+from tuner.study.space import BASELINE, DEPTH, SCHEDULE, config_key, drafter_of, parse_space
 
 
 def step(depth, ms, batch=1, drafted=None, accepted=0, steady=True):
@@ -163,6 +163,22 @@ def test_a_lookup_that_cannot_win_gets_no_start_and_the_verdict_says_why(constra
     assert f"ngram needed no start: on the baseline's answers it yields at most {ceiling:.2f} tokens" in verdict.summary
     best = max(question.gain(each) for each in question.world.configs if each["method"] == "ngram")
     assert best < question.gain(trials[verdict.trial].speculative_config)
+
+
+@pytest.mark.parametrize(
+    ("method", "fields", "ceiling"),
+    [
+        ("ngram", {}, 1.5),
+        ("suffix", {}, None),
+        ("ngram", {"called_tool": True}, None),
+        ("ngram", {"prompt_tokens": 30_000}, None),
+    ],
+)
+def test_a_replay_that_may_understate_a_lookup_sets_no_ceiling(method, fields, ceiling):
+    baseline, config = measured(0, [1] * 10), {"method": method, DEPTH: 4}
+    baseline.offline = {"a": {config_key(config): 1.5}}
+    baseline.loads["a"].timings = [replace(each, **fields) for each in baseline.loads["a"].timings]
+    assert replayed_ceiling(spec(), baseline, [config]) == ceiling
 
 
 def test_a_lookup_is_started_once_the_leader_has_fallen(constrained):

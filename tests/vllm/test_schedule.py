@@ -8,6 +8,7 @@ import yaml
 from tests.support import ROOT, Workspace
 from tests.vllm.download import MODEL
 from tuner.demo.engine import cpu_engine, ensure_vllm
+from tuner.store.reader import Store
 
 pytestmark = [pytest.mark.vllm, pytest.mark.extended, pytest.mark.timeout(2400)]
 
@@ -40,3 +41,7 @@ def test_a_derived_schedule_drafts_deep_for_one_stream_and_shallow_for_many(tmp_
     tiers, loads = confirmation["speculative_config"][SCHEDULE], confirmation["loads"]
     assert tiers[0][2] == 8 > tiers[-1][2]
     assert loads["one"]["acceptance_length"] > loads["many"]["acceptance_length"]
+    # A lookup may get no start on the strength of this replay.
+    replayed = Store(str(tmp_path / "home" / "spectune.db")).study("schedule").trials[0].offline["one"]
+    measured = max(each["tokens_per_step"] for each in result["trials"][1]["depths"] if each["load"] == "one")
+    assert max(replayed.values()) == pytest.approx(measured, rel=0.1)

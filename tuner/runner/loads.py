@@ -258,7 +258,8 @@ class Measurement:
         if trial.role == "baseline":
             self._start.facts.tokenized = scorer.tokenizer_digest()
             self._start.facts.kv_cache_dtype = parse_reading(server.api.get("/metrics")).kv_cache_dtype
-        if trial.role == "baseline" and trial_plan.lookups:
+        # The simulator's drafts do not follow its text.
+        if trial.role == "baseline" and trial_plan.lookups and "simulated" not in (job.engine_version or ""):
             trial.offline = answers.replay_offline(job, scorer, self._answers, trial_plan.lookups)
         # The first baseline's scores serve only the current config, and a retune's first candidate.
         if trial.role == "confirmation" or job.work.spec.start_from or job.work.spec.current:

@@ -19,6 +19,7 @@ _HEAD_GAIN, _MODEL_GAIN, _LOOKUP_COST = 1.7, 1.4, 0.03
 # A drafter that needs a start for each depth comes late, so that the others have shown which depths suit the loads.
 _UNPROBED_GAIN = 1.35
 _CLEARLY, _SMALL_GAIN = 1.05, 1.15
+_LONG_PROMPT = 10_000
 
 
 def promise(spec: StudySpec, baseline: Trial, config: SpeculativeConfig, probeable: Collection[str]) -> float:
@@ -57,7 +58,11 @@ def _probed_depth(trial: Trial) -> tuple[float, float, int, str] | None:
 
 def replayed_ceiling(spec: StudySpec, baseline: Trial, configs: Sequence[SpeculativeConfig]) -> float | None:
     """How many times as fast a lookup would decode if its drafts were free. None if that is not known."""
-    # The replay starts `suffix` with an empty memory, and so understates it.
+    timings = [each for name in spec.objective_weights for each in baseline.loads[name].timings]
+    is_long = sum(each.prompt_tokens or 0 for each in timings) > _LONG_PROMPT * len(timings)
+    # The replay lacks the markup of tool calls and the memory of `suffix`, and has room for few long prompts.
+    if is_long or any(each.called_tool for each in timings):
+        return None
     found = [None if each["method"] == "suffix" else _replayed(spec, baseline, each) for each in configs]
     return max(filter(None, found)) if all(found) else None
 
