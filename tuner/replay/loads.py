@@ -8,7 +8,7 @@ import itertools
 import math
 import random
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -199,17 +199,10 @@ def plan_single_load(
     if rate and duration_s:
         in_time = itertools.takewhile(lambda time: time < duration_s, _poisson_times(rate, str(seed)))
         count = sum(1 for _ in itertools.islice(in_time, count))
-    whole, rest = divmod(count, len(trace))
-    laps = [trace] * whole + [trace[:rest]]
-    if not speed and (rest or (concurrency and duration_s)):
-        # A file may be sorted by kind, so its beginning does not stand for it.
-        mixed = [request for session in SessionQueue(trace, set(), seed).take(len(trace)) for request in session]
-        chosen = {request.line for request in mixed[:rest]}
-        laps[-1] = [request for request in trace if request.line in chosen]
-        laps = [mixed] * whole + [mixed[:rest]] if concurrency and duration_s else laps
-    sent: Iterable[tuple[Request, int]] = ((request, lap) for lap, each in enumerate(laps) for request in each)
     if rate and (requests or duration_s) and any(request.tool_s for request in trace):
         sent = _fitting_sessions(trace, count, count / rate, seed)
+    else:
+        sent = _laps(trace, count, seed, is_recorded=bool(speed), may_stop_early=bool(concurrency and duration_s))
     timed = zip(sent, _due_times(trace, speed, rate, seed), strict=False)
     sends = (
         Send(position, request, due_s, lap, _tool_s(request, speed))
@@ -221,6 +214,21 @@ def plan_single_load(
     due = list(itertools.takewhile(lambda send: duration_s is None or send.due_s < duration_s, sends))
     last_s = _last_due_s(due)
     return LoadPlan(due, deadline_s=last_s + (drain_s or max(last_s, MIN_DRAIN_S)), timeout_s=timeout_s)
+
+
+def _laps(
+    trace: list[Request], count: int, seed: int, *, is_recorded: bool, may_stop_early: bool
+) -> list[tuple[Request, int]]:
+    """Requests and their laps: the whole trace as often as it fits, and then a part."""
+    whole, rest = divmod(count, len(trace))
+    laps = [trace] * whole + [trace[:rest]]
+    if not is_recorded and (rest or may_stop_early):
+        # A file may be sorted by kind, so its beginning does not stand for it.
+        mixed = [request for session in SessionQueue(trace, set(), seed).take(len(trace)) for request in session]
+        chosen = {request.line for request in mixed[:rest]}
+        laps[-1] = [request for request in trace if request.line in chosen]
+        laps = [mixed] * whole + [mixed[:rest]] if may_stop_early else laps
+    return [(request, lap) for lap, each in enumerate(laps) for request in each]
 
 
 def _fitting_sessions(trace: list[Request], count: int, span_s: float, seed: int) -> list[tuple[Request, int]]:

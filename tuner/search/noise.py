@@ -121,29 +121,38 @@ def log_deviations(
 
     random, rows = np.random.default_rng(seed), min(_RESAMPLES, max(1, _DRAWS_AT_ONCE // count))
     timings = [sides[0][each] for each in shared]
-    resampled = [log_value(_drawn(timings, rows, random)) for _ in range(0, _RESAMPLES, rows)]
+    if any(each.session is not None for each in timings):
+        draw = functools.partial(_drawn_in_parts, _parts_of_sessions(timings))
+    else:
+        draw = functools.partial(_drawn_in_strata, _places_by([each.stratum for each in timings]))
+    resampled = [log_value(draw((rows, count), random)) for _ in range(0, _RESAMPLES, rows)]
     return np.concatenate(resampled) - log_value(np.arange(count)[None])
 
 
-def _drawn(timings: list[Timing], rows: int, random: np.random.Generator) -> NDArray[np.int64]:
-    """Rows of places among the timings, drawn as their load was: in whole sessions, or with each tag's share."""
-    count = len(timings)
-    if any(each.session is not None for each in timings):
-        # A few long sessions are cut into parts, since one or two cannot show how they vary.
-        longest = max(1, count // _LEAST_PARTS)
-        groups = _places_by([-1 - place if e.session is None else e.session for place, e in enumerate(timings)])
-        parts = [each[at : at + longest] for each in groups for at in range(0, len(each), longest)]
-        sizes = np.array(list(map(len, parts)))
-        # The parts run on from row to row. Twice as many as fill the rows on average are nearly always enough.
-        picked = random.integers(len(parts), size=2 * rows * len(parts))
-        ends = np.cumsum(sizes[picked])
-        within = np.arange(ends[-1]) - np.repeat(ends, sizes[picked])
-        stream = np.concatenate(parts)[np.repeat(np.cumsum(sizes)[picked], sizes[picked]) + within]
-        return np.resize(stream, (rows, count))
-    drawn = random.integers(count, size=(rows, count))
-    if len(strata := _places_by([each.stratum for each in timings])) > 1:
+def _parts_of_sessions(timings: list[Timing]) -> list[list[int]]:
+    """The places of each session's timings. Long ones are cut, since one or two cannot show how they vary."""
+    longest = max(1, len(timings) // _LEAST_PARTS)
+    sessions = _places_by([-1 - place if each.session is None else each.session for place, each in enumerate(timings)])
+    return [each[at : at + longest] for each in sessions for at in range(0, len(each), longest)]
+
+
+def _drawn_in_parts(parts: list[list[int]], shape: tuple[int, int], random: np.random.Generator) -> NDArray[np.int64]:
+    """Rows of places, drawn in whole parts."""
+    sizes = np.array(list(map(len, parts)))
+    # The parts run on from row to row. Twice as many as fill the rows on average are nearly always enough.
+    picked = random.integers(len(parts), size=2 * shape[0] * len(parts))
+    ends = np.cumsum(sizes[picked])
+    within = np.arange(ends[-1]) - np.repeat(ends, sizes[picked])
+    return np.resize(np.concatenate(parts)[np.repeat(np.cumsum(sizes)[picked], sizes[picked]) + within], shape)
+
+
+def _drawn_in_strata(strata: list[list[int]], shape: tuple[int, int], random: np.random.Generator) -> NDArray[np.int64]:
+    """Rows of places in which each stratum keeps its share."""
+    rows, count = shape
+    drawn = random.integers(count, size=shape)
+    if len(strata) > 1:
         # A share is kept only to within a request or so, so one draw for each is left free.
-        is_free = random.random(drawn.shape) < len(strata) / count
+        is_free = random.random(shape) < len(strata) / count
         for places in strata:
             own = random.choice(places, (rows, len(places)))
             drawn[:, places] = np.where(is_free[:, places], drawn[:, places], own)

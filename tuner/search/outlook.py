@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from statistics import NormalDist
 
-from tuner.search.budget import CONFIRMATION_STARTS, MAX_ROUNDS
+from tuner.search.budget import CONFIRMATION_STARTS, MAX_ROUNDS, REQUEST_SETS
 from tuner.search.confirmation import clearance, infeasible_baseline, meets_min_gain, rounds_of
 from tuner.search.standing import inverse, standing, unbeaten_rivals
 from tuner.study.results import Check, Trial
@@ -18,8 +18,6 @@ WORTH_A_START = 0.004
 _WIDTHS = (2.0, 1.0, 0.5, 0.36, 0.3, 0.26)
 # The first round's margin is this many deviations of one start's figure.
 _DEVIATIONS = 3.2
-# A doubt about answers is about single requests, and by then each has been sent.
-_ROUNDS_FOR_ANSWERS = 3
 _NO_CHANCE = 0.001
 
 
@@ -63,7 +61,8 @@ def more_starts_could_settle(spec: StudySpec, trials: list[Trial], candidate: Tr
         return False
     if len(rounds) == 1:
         return True
-    if last.fidelity and last.fidelity.doubt and len(rounds) >= _ROUNDS_FOR_ANSWERS:
+    # A doubt about answers is about single requests, and later rounds send no new ones.
+    if last.fidelity and last.fidelity.doubt and len(rounds) >= REQUEST_SETS:
         return False
     narrowing = _WIDTHS[-1] / _WIDTHS[len(rounds)]
     gains = [last.rival_gains.get(each.candidate.key) for each in unbeaten_rivals(spec, trials, candidate)]
