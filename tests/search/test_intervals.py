@@ -48,6 +48,10 @@ def test_a_mix_that_every_load_keeps_does_not_widen_the_interval(count, kinds):
     assert width < 0.7 * plain
 
 
+def test_an_interval_from_four_sessions_still_covers_the_truth():
+    assert coverage_and_width(in_sessions, 5, 20, grouped=True)[0] >= 0.9
+
+
 def test_the_turns_of_a_session_are_not_taken_for_independent_evidence():
     (covered, _), (plain, _) = (coverage_and_width(in_sessions, 5, 80, grouped=each) for each in (True, False))
     assert plain < 0.8 < 0.9 <= covered

@@ -29,7 +29,7 @@ RESAMPLED = (*OBJECTIVE_METRICS, *_SHARES)
 _RESAMPLES = 1000
 _DRAWS_AT_ONCE = 2_000_000
 _BINS = 200
-_LEAST_PARTS = 4
+_LEAST_PARTS, _MANY_PARTS = 4, 60
 # A resample can hold no good request at all.
 _TINY = 1e-12
 # A rate search that never missed may have stopped this far short, in logs.
@@ -122,11 +122,15 @@ def log_deviations(
     random, rows = np.random.default_rng(seed), min(_RESAMPLES, max(1, _DRAWS_AT_ONCE // count))
     timings = [sides[0][each] for each in shared]
     if any(each.session is not None for each in timings):
-        draw = functools.partial(_drawn_in_parts, _parts_of_sessions(timings))
+        parts = _parts_of_sessions(timings)
+        # A bootstrap of few things is too narrow, by as much as the normal law is against Student's t.
+        freedom = min(len(parts) - 1, _MANY_PARTS)
+        draw, widening = functools.partial(_drawn_in_parts, parts), _student_t(freedom) / 1.96
+        widening *= math.sqrt(len(parts) / (len(parts) - 1))
     else:
-        draw = functools.partial(_drawn_in_strata, _places_by([each.stratum for each in timings]))
+        draw, widening = functools.partial(_drawn_in_strata, _places_by([each.stratum for each in timings])), 1.0
     resampled = [log_value(draw((rows, count), random)) for _ in range(0, _RESAMPLES, rows)]
-    return np.concatenate(resampled) - log_value(np.arange(count)[None])
+    return widening * (np.concatenate(resampled) - log_value(np.arange(count)[None]))
 
 
 def _parts_of_sessions(timings: list[Timing]) -> list[list[int]]:
